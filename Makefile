@@ -23,6 +23,7 @@ test-quick: install
 
 test-layouts: install
 	$(BIN)/python benchmarks/layouts.py --all $(if $(DATA),"$(DATA)")
+	$(BIN)/python benchmarks/layouts.py --every-method
 
 # mypy and import-linter find packages by folder, so they get the namespace as a folder of links.
 lint: install

@@ -7,5 +7,5 @@ FOLDERS = ("data_pipeline", "core", "plugins", "launch")
 setup(
     package_dir={f"untaught.{folder}": folder for folder in FOLDERS},
     packages=[f"untaught.{name}" for name in find_packages(include=[f"{f}*" for f in FOLDERS])],
-    package_data={f"untaught.{folder}": ["py.typed", "recipes/*.yaml"] for folder in FOLDERS},
+    package_data={f"untaught.{folder}": ["py.typed", "recipes/*.yaml", "template/*.txt"] for folder in FOLDERS},
 )

@@ -14,7 +14,6 @@ import time
 from pathlib import Path
 
 import psutil
-from layouts import assemble, first_gradient, on_workers, relative_error, smoothed
 
 from untaught.core.checkpoint import open_checkpoint, saved_steps
 from untaught.core.config import RunConfig
@@ -22,6 +21,7 @@ from untaught.core.run_folder import MetricsTail, RunFolder
 from untaught.core.state import own_stretches
 from untaught.core.trainer import Trainer
 from untaught.data_pipeline.index import Index
+from untaught.launch.tracing import assemble, gradients, on_workers, relative_error, smooth
 
 KILLS, STEPS = 20, 160
 OTHER_LAYOUTS = [(1, 0), (4, 3), (2, 2), (1, 3)]  # workers, stage
@@ -46,8 +46,8 @@ def restored(case, world):
     config = RunConfig.parse(folder.read_config()).but(workers=world.size, zero=case["zero"], micro_batch=None)
     trainer = Trainer(folder, config, Index.load(folder.index), world, open_checkpoint(folder, case["step"]))
     state = assemble(world, [(s.name, s.offset, s.values.clone()) for s in own_stretches(trainer.engine)])
-    with smoothed():
-        return state, first_gradient(trainer, steps=1)
+    smooth(trainer.method)
+    return state, gradients(trainer, steps=1)[0]
 
 
 def main(data, scratch):

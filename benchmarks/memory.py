@@ -16,12 +16,13 @@ from pathlib import Path
 
 import psutil
 import torch
-from layouts import build_trainer, describe, on_workers
+from layouts import describe
 
 from untaught.core.footprint import state_memory
 from untaught.core.rehearsal import rehearse
 from untaught.core.run_folder import MetricsTail, RunFolder
 from untaught.data_pipeline.synthetic import generate_images
+from untaught.launch.tracing import build_trainer, on_workers
 
 
 def live_bytes():

@@ -19,7 +19,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from layouts import build_trainer
 
 from untaught.core.backbones import Backbones, BackboneSettings
 from untaught.core.hardware import tuned_process
@@ -27,6 +26,7 @@ from untaught.core.run_folder import MetricsTail, RunFolder
 from untaught.core.world import World
 from untaught.data_pipeline.synthetic import generate_images
 from untaught.launch import pretrain
+from untaught.launch.tracing import build_trainer
 
 # Backbone, small-image stem, image size, batch, steps to warm up, steps to time.
 MODELS = {

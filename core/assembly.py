@@ -8,6 +8,7 @@ import torch
 from untaught.core.backbones import Backbones
 from untaught.core.config import RunConfig
 from untaught.core.method import Data, Method
+from untaught.core.pretrained import Pretrained
 from untaught.core.registry import load_method
 from untaught.data_pipeline.index import Index
 from untaught.data_pipeline.loader import Loader
@@ -29,15 +30,26 @@ def seeded(seed: int, *keys: Key, device: torch.device | None = None) -> Iterato
 
 
 def describe_data(config: RunConfig, index: Index) -> Data:
-    return Data(len(index), config.image_size, config.seed, classes=index.classes, labels=index.labels)
+    return Data(
+        len(index),
+        config.image_size,
+        config.seed,
+        classes=index.classes,
+        labels=index.labels,
+        batch_size=config.batch_size,
+        normalisation=config.normalisation,
+    )
 
 
-def build_method(config: RunConfig, data: Data) -> Method:
-    """On the host, with the same weights on every worker."""
+def build_method(config: RunConfig, data: Data, init: bool = False) -> Method:
+    """On the host, with the same weights on every worker: with `init`, those of `--init`."""
     method = load_method(config.method.name)
     settings = method.Config.parse(config.method.model_extra or {}, prefix="method.")
     with seeded(config.seed, "weights"), torch.no_grad():
-        return method(settings, Backbones(config.backbone, config.image_size, data.channels), data)
+        built = method(settings, Backbones(config.backbone, config.image_size, data.channels, bool(config.init)), data)
+        if init and config.init:
+            Pretrained(config.init).load_into(built)
+    return built
 
 
 def build_loader(config: RunConfig, index: Index, method: Method, device: torch.device) -> Loader:

@@ -1,24 +1,30 @@
-"""Backbones: any timm model, and a tiny convolutional network for trials."""
+"""A backbone as a method sees it, whichever architecture it has."""
 
-import inspect
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import timm
 import torch
 from pydantic import ConfigDict
+from timm.layers import build_sincos2d_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from untaught.data_pipeline.errors import UserError, did_you_mean
+from untaught.core.architectures import TINY, create, examine, is_plugin, keep_resolution, normalise_each_image
+from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.settings import Settings
 
-TINY = "convnet_tiny"
-WIDE_RESNETS = {"resnet50x2": ("resnet50", 2), "resnet50x4": ("resnet50", 4), "resnet200x2": ("resnet200", 2)}
+Edit = Callable[[Tensor], Tensor]
+ANY_SIZE = {"dynamic_img_size": True, "strict_img_size": False}  # how a ViT and a Swin take crops of any size
+
+
+class NeedsViT(UserError):
+    pass
 
 
 class BackboneSettings(Settings):
-    """Any other key is an argument of the timm model."""
+    """Any other key is an argument of the model."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -26,26 +32,84 @@ class BackboneSettings(Settings):
     small_stem: bool = False  # keep the resolution in the first layers
 
 
+class Stage(NamedTuple):
+    last: nn.Module  # its output is the stage's
+    channels: int
+    reduction: int  # of the image's side
+    weights: list[nn.Parameter]
+
+
 class Backbone(nn.Module):
     """From images [b, channels, height, width] to features [b, width]."""
+
+    number: int | None = None  # of the factory's call that built it, or the one that it is a copy of
 
     def __init__(self, settings: BackboneSettings, arguments: dict[str, Any], pretrained: bool = False) -> None:
         super().__init__()
         self.settings, self.arguments = settings, arguments  # enough to build it again
-        self.model: Any = _create(settings.name, arguments, pretrained)
-        if settings.small_stem and "patch_size" not in arguments and settings.name != TINY:
-            _keep_resolution(self.model)
-        self.width: int = getattr(self.model, "head_hidden_size", None) or self.model.num_features
+        own = {key: value for key, value in arguments.items() if key != "batch_norm"}
+        self.model: Any = create(settings.name, own | ({"pretrained": True} if pretrained else {}))
+        if settings.small_stem and not ("patch_size" in own or settings.name == TINY or is_plugin(settings.name)):
+            keep_resolution(self.model)
+        if not arguments.get("batch_norm", True):
+            normalise_each_image(self.model)
+        self.width: int = getattr(self.model, "head_hidden_size", None) or self._offered("num_features")
+
+    @staticmethod
+    def download(name: str) -> "Backbone":
+        """A timm model with its pretrained weights."""
+        arguments = {key: value for key, value in ANY_SIZE.items() if key in examine(name)[1]}
+        try:
+            return Backbone(BackboneSettings(name=name), arguments, pretrained=True)
+        except OSError as error:
+            raise UserError(f"Cannot download the weights of {name}: {error}") from None
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
+
+    @property
+    def is_vit(self) -> bool:
+        return isinstance(self.model, VisionTransformer)
 
     @property
     def patch_size(self) -> int:
         """What the side of an image must be a multiple of."""
         return getattr(getattr(self.model, "patch_embed", None), "patch_size", (1,))[0]
 
-    def tokens(self, images: Tensor, keep: Tensor | None = None, edit: Any = None) -> Tensor:
+    @property
+    def grid_width(self) -> int:
+        return self.model.num_features
+
+    def fit(self, side: float) -> int:
+        """The nearest side that a view can have."""
+        stride = max(self.patch_size, 4)
+        return max(round(side / stride + 0.1), 1) * stride
+
+    def dense(self, images: Tensor, edit: Edit | None = None) -> tuple[Tensor, Tensor]:
+        """The features, and the last layer's grid [b, rows, columns, grid_width]. `edit` is as in `tokens`."""
+        x = self._offered("forward_features")(images) if edit is None else self.tokens(images, edit=edit)
+        return self._offered("forward_head")(x), self.as_grid(x, images)
+
+    def as_grid(self, x: Tensor, images: Tensor) -> Tensor:
+        """A stage's output for `images`, in whichever layout the model has, as [b, rows, columns, channels]."""
+        if x.ndim == 3:
+            x = x[:, getattr(self.model, "num_prefix_tokens", 0) :]
+            return x.unflatten(1, (round(math.sqrt(x.shape[1] * images.shape[2] / images.shape[3])), -1))
+        return x if getattr(self.model, "output_fmt", None) == "NHWC" else x.permute(0, 2, 3, 1)
+
+    def stages(self, most: int = 4) -> list[Stage]:
+        """The network in consecutive parts, as timm's `feature_info` divides it."""
+        marks = [mark for mark in self._offered("feature_info") if mark["module"]]
+        count, modules, stages, start = min(most, len(marks)), list(self.model.modules()), [], 0
+        for mark in (marks[-(-len(marks) * (number + 1) // count) - 1] for number in range(count)):
+            last = self.model.get_submodule(mark["module"])
+            end = modules.index(last) + len(list(last.modules()))
+            weights = [p for module in modules[start:end] for p in module.parameters(recurse=False)]
+            stages.append(Stage(last, mark["num_chs"], mark["reduction"], weights))
+            start = end
+        return stages
+
+    def tokens(self, images: Tensor, keep: Tensor | None = None, edit: Edit | None = None) -> Tensor:
         """A ViT's output tokens: [b, prefix + patches, width], the class token first.
 
         `edit` maps the patch embeddings [b, patches, width] to new ones before positions are added, to mask
@@ -60,6 +124,19 @@ class Backbone(nn.Module):
             x = torch.cat([x[:, :prefix], x[:, prefix:].take_along_dim(keep[..., None], 1)], 1)
         return vit.norm(vit.blocks(vit.norm_pre(x)))
 
+    def fix_positions(self) -> None:
+        """Gives a ViT sine-cosine positions that do not train. For `__init__`."""
+        rows, columns = self.model.patch_embed.grid_size
+        self.model.pos_embed.requires_grad_(False).zero_()
+        self.model.pos_embed[0, -rows * columns :] = build_sincos2d_pos_embed([rows, columns], self.model.embed_dim)
+
+    def _offered(self, member: str) -> Any:
+        if not hasattr(self.model, member):
+            raise UserError(
+                f"This needs a backbone with `{member}`, as timm's have, and {self.settings.name} has none."
+            )
+        return getattr(self.model, member)
+
 
 @dataclass(frozen=True)
 class Backbones:
@@ -68,83 +145,41 @@ class Backbones:
     settings: BackboneSettings
     image_size: int
     channels: int = 3
+    pretrained: bool = False  # the engine will put weights from --init into it, after the method's `__init__`
+    _built: list[None] = field(default_factory=list)
 
-    def __call__(self, *, channels: int | None = None, vit: bool = False, drop_path: float = 0.0) -> Backbone:
-        """`vit` insists on a plain ViT, for `tokens`. `drop_path` is a transformer's default rate."""
-        name, arguments = self.settings.name, {"in_chans": channels or self.channels}
-        with torch.device("meta"):
-            kind = type(_create(name, {}))
+    def __call__(
+        self,
+        *,
+        channels: int | None = None,
+        image_size: int | None = None,
+        vit: bool = False,
+        drop_path: float = 0.0,
+        batch_norm: bool = True,
+        **wishes: Any,
+    ) -> Backbone:
+        """`vit` insists on a plain ViT, for `tokens`. `drop_path` is a transformer's default rate.
+
+        Without `batch_norm`, each image is normalised alone. `wishes` go to the model if it takes such arguments.
+        """
+        name, channels = self.settings.name, channels or self.channels
+        kind, accepted = examine(name)
         if vit and not issubclass(kind, VisionTransformer):
-            raise UserError(
+            raise NeedsViT(
                 f"This method works on a ViT's patches, and {name} is not a plain ViT. "
                 "Use one such as --backbone vit_small_patch16_224."
             )
-        accepted = {key for base in kind.__mro__ for key in inspect.signature(base).parameters}
-        wanted: dict[str, Any] = {"img_size": self.image_size, "dynamic_img_size": True}
+        if channels != 3 and "in_chans" not in accepted:
+            raise UserError(f"This run feeds {name} with {channels} channels, so it must take an argument `in_chans`.")
+        wanted = {"in_chans": channels, "img_size": image_size or self.image_size, **ANY_SIZE, **wishes}
         if "img_size" in accepted:
             wanted["drop_path_rate"] = drop_path
         if self.settings.small_stem:
             # A plain transformer gets an 8×8 grid. A pyramid halves its grid three times, so it starts finer.
             wanted["patch_size"] = max(self.image_size // (32 if "depths" in accepted else 8), 1)
-        arguments |= {key: value for key, value in wanted.items() if key in accepted}
-        return Backbone(self.settings, arguments | (self.settings.model_extra or {}))
-
-
-def _create(name: str, arguments: dict[str, Any], pretrained: bool = False) -> Any:
-    own = [TINY, *WIDE_RESNETS]
-    if name not in own and not timm.is_model(name):
-        raise UserError(
-            f"Unknown backbone {name!r}.{did_you_mean(name, [*own, *timm.list_models()])} "
-            f"Use {', '.join(own)} or any name in timm.list_models()."
-        )
-    try:
-        if name == TINY:
-            return ConvNetTiny(**arguments)
-        if name in WIDE_RESNETS:
-            return _wide_resnet(*WIDE_RESNETS[name], arguments)
-        return timm.create_model(name, pretrained=pretrained, num_classes=0, **arguments)
-    except (TypeError, ValueError, AssertionError, RuntimeError) as error:
-        raise UserError(f"Cannot build the backbone {name} with {arguments}: {error}") from error
-
-
-def _wide_resnet(name: str, factor: int, arguments: dict[str, Any]) -> nn.Module:
-    """Every layer is wider, as in SimCLR and BYOL. timm leaves the stem at 64 channels."""
-    channels = tuple(factor * width for width in (64, 128, 256, 512))
-    model = timm.create_model(name, num_classes=0, channels=channels, **arguments)
-    model.bn1 = nn.BatchNorm2d(channels[0])
-    for path in ("conv1", "layer1.0.conv1", "layer1.0.downsample.0"):
-        old = model.get_submodule(path)
-        before, after = (old.in_channels, channels[0]) if path == "conv1" else (channels[0], old.out_channels)
-        model.set_submodule(path, _resnet_convolution(before, after, old.kernel_size[0], old.stride[0]))
-    return model
-
-
-def _resnet_convolution(before: int, after: int, size: int, stride: int) -> nn.Conv2d:
-    layer = nn.Conv2d(before, after, size, stride, padding=size // 2, bias=False)
-    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
-    return layer
-
-
-def _keep_resolution(model: Any) -> None:
-    """Gives the first convolution stride 1; a ResNet gets the usual CIFAR stem, 3×3 with no pooling."""
-    name, first = next((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d))
-    if first.kernel_size == (7, 7) and hasattr(model, "maxpool"):
-        first = _resnet_convolution(first.in_channels, first.out_channels, size=3, stride=1)
-        model.set_submodule(name, first)
-    first.stride = (1, 1)
-    if hasattr(model, "maxpool"):
-        model.maxpool = nn.Identity()
-
-
-class ConvNetTiny(nn.Sequential):
-    def __init__(self, in_chans: int = 3) -> None:
-        layers: list[nn.Module] = []
-        for width, stride in ((32, 1), (64, 2), (128, 2), (256, 2)):
-            layers += [
-                nn.Conv2d(in_chans, width, 3, stride, 1, bias=False),
-                nn.BatchNorm2d(width),
-                nn.ReLU(True),
-            ]
-            in_chans = width
-        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
-        self.num_features = in_chans
+        arguments = {key: value for key, value in wanted.items() if key in accepted}
+        arguments |= {} if batch_norm else {"batch_norm": False}
+        backbone = Backbone(self.settings, arguments | (self.settings.model_extra or {}))
+        backbone.number = len(self._built)
+        self._built.append(None)
+        return backbone

@@ -81,6 +81,7 @@ class RunConfig(Layout):
     format_version: Literal[1] = 1
     data: str
     origin: str | None = None  # RUN@STEP, for a run that --from started
+    init: str | None = None  # pretrained weights
     limit: PositiveInt | None = None
     seed: int = Field(0, ge=0, lt=2**63)
     epochs: PositiveFloat | None = None
@@ -93,6 +94,7 @@ class RunConfig(Layout):
     method: MethodSettings
     method_source: str | None = None  # a digest of a user's own method
     backbone: BackboneSettings
+    backbone_source: str | None = None
     optimizer: Optimizer
     normalisation: Normalisation = Normalisation()
     views: dict[str, Any] = {}

@@ -1,7 +1,7 @@
 """One optimizer step, on any layout."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from untaught.core.assembly import seeded
 from untaught.core.clock import Clock
 from untaught.core.config import RunConfig
+from untaught.core.memory import RowStore
 from untaught.core.method import Loss, Method
 from untaught.core.optim.flat import FlatOptimizer
 from untaught.core.optim.segments import SegmentTable
@@ -30,6 +31,7 @@ class Engine(Passes):
         self.optimizer = FlatOptimizer(SegmentTable(method, config.optimizer, method.rules()))
         sharding = STAGES[config.zero or 0] if config.uses_deepspeed else Replicated
         self.sharding = sharding(method, self.optimizer, world, config.offload_optimizer)
+        self._stores = [module for module in method.modules() if isinstance(module, RowStore)]
 
     @property
     def finite(self) -> Tensor:
@@ -93,20 +95,30 @@ class Engine(Passes):
         stats = {name: self.world.mean(x) for name, x in _mean([loss.means for loss in losses]).items()}
         for name in losses[0].rows:
             stats[name] = self.world.gather(torch.cat([loss.rows[name] for loss in losses]), self.micro_steps)
-        before = {name: buffer.clone() for name, buffer in self.norm.other_buffers(self.method)}
+        before = {name: buffer.clone() for name, buffer in self._plain_buffers()}
         self.method.update(stats, self.step(clock))
-        for name, buffer in self.norm.other_buffers(self.method):
+        for name, buffer in self._plain_buffers():
             torch.where(finite, buffer, before[name], out=buffer)
+        for store in self._stores:
+            store.settle(finite)
+
+    def _plain_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        journalled = {store.rows for store in self._stores}
+        return ((name, buffer) for name, buffer in self.norm.other_buffers(self.method) if buffer not in journalled)
 
     @torch.no_grad()
     def refresh(self, clock: Clock, loader: Loader) -> None:
         config, seed = self.config, int(derive(self.config.seed, "refresh", clock.index))
         scan = Scan(loader, self.world, config.rows_per_worker, config.image_size, seed, self._infer)
         with seeded(seed, device=self.world.device):
-            self.method.refresh(self.step(clock, _reset=self._reset), scan)
+            self.method.refresh(self.step(clock, _reset=self._reset, _read=self._read), scan)
 
     def _infer(self, embed: Embed, batch: Batch) -> Tensor:
         return self.sharding.call(lambda: self.infer(embed, batch))
+
+    def _read(self, parameter: nn.Parameter) -> Tensor:
+        with self.sharding.editing([parameter]):
+            return parameter.detach().clone()
 
     def _reset(self, module: nn.Module) -> None:
         with self.sharding.editing(list(module.parameters())):

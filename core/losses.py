@@ -1,14 +1,11 @@
-"""Losses that several methods share. Queries are [n, d] and keys [k, d]."""
-
-from collections.abc import Iterator
-from typing import Any
+"""Losses that several methods share. b is this worker's examples, B the global batch, d a width."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-# Similarities held at once: within a CPU's cache, and enough to keep a GPU busy.
-_TILE_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}
-_FEWEST_TILE_ROWS = 64
+from untaught.core.step import Step
+from untaught.core.tiles import similarity_logsumexp
 
 
 def info_nce(
@@ -19,34 +16,34 @@ def info_nce(
     return (similarity_logsumexp(queries, keys, exclude) - (queries * keys[positive]).sum(1)).mean()
 
 
-def similarity_logsumexp(queries: Tensor, keys: Tensor, exclude: Tensor | None = None) -> Tensor:
-    """`(queries @ keys.T).logsumexp(1)` without that matrix: both passes build it a few rows at a time."""
-    return _TiledLogSumExp.apply(queries, keys, exclude)
+def soft_cross_entropy(queries: Tensor, keys: Tensor, targets: Tensor) -> Tensor:
+    """H(p, softmax(queries @ keys.T)) for each query [..., d], given `targets` = p @ keys, as from `soft_assign`.
+
+    It is linear in p, so nothing as wide as the keys are many is needed.
+    """
+    return similarity_logsumexp(queries, keys) - (queries * targets).sum(-1)
 
 
-def _tiles(queries: Tensor, keys: Tensor, exclude: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
-    height = max(_TILE_ELEMENTS["cpu" if queries.is_cpu else "cuda"] // len(keys), _FEWEST_TILE_ROWS)
-    for start in range(0, len(queries), height):
-        rows = slice(start, start + height)
-        logits = queries[rows] @ keys.T
-        yield rows, logits if exclude is None else logits.scatter_(1, exclude[rows, None], -torch.inf)
+def cross_view_entropy(queries: Tensor, keys: Tensor, targets: Tensor) -> Tensor:
+    """`soft_cross_entropy` of views [b, V, d] against those of the first G, [b, G, d]: its mean over other views."""
+    pairs = (similarity_logsumexp(queries, keys)[:, None] - targets @ queries.mT).mean(0)  # [G, V]
+    return (pairs.sum() - pairs.diagonal().sum()) / (pairs.numel() - len(pairs))
 
 
-class _TiledLogSumExp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, exclude: Tensor | None) -> Tensor:
-        result = torch.cat([logits.logsumexp(1) for _, logits in _tiles(queries, keys, exclude)])
-        ctx.save_for_backward(queries, keys, exclude, result)
-        return result
+def cross_products(x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    """For C = XᵀY over the global batch, from this worker's rows [b, d]: its diagonal, and Σ C² off the diagonal."""
+    diagonal = step.sum((x * y).sum(0))
+    if step.batch_size < x.shape[1]:  # ‖XᵀY‖² = Σ XXᵀ ⊙ YYᵀ, and those are the smaller matrices
+        gram = x @ step.gather(x).T
+        squares = step.sum((gram * (gram if y is x else y @ step.gather(y).T)).sum())
+    else:
+        squares = step.sum(x.T @ y).square().sum()
+    return diagonal, squares - diagonal.square().sum()
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        queries, keys, exclude, result = ctx.saved_tensors
-        query_grad = torch.empty_like(queries)
-        key_grad = torch.zeros_like(keys) if ctx.needs_input_grad[1] else None
-        for rows, logits in _tiles(queries, keys, exclude):
-            softmax = logits.sub_(result[rows, None]).exp_()
-            query_grad[rows] = grad[rows, None] * (softmax @ keys)
-            if key_grad is not None:
-                key_grad.addmm_(softmax.T, grad[rows, None] * queries[rows])
-        return query_grad, key_grad, None
+
+def koleo(x: Tensor) -> Tensor:
+    """The mean of -log(distance to the nearest other unit vector) within each set [..., n, d]."""
+    x = F.normalize(x, dim=-1)
+    with torch.no_grad():
+        nearest = (x @ x.mT - 3 * torch.eye(x.shape[-2], device=x.device)).argmax(-1, keepdim=True)
+    return -((x - x.take_along_dim(nearest, -2)).norm(dim=-1) + 1e-8).log().mean()

@@ -1,6 +1,6 @@
 """The contract between a method and the engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -14,6 +14,7 @@ from untaught.core.optim.settings import Optimizer
 from untaught.core.scan import Scan
 from untaught.core.step import Step
 from untaught.data_pipeline.batch import Batch
+from untaught.data_pipeline.loader import Normalisation
 from untaught.data_pipeline.randomness import Key, generator, permutation
 from untaught.data_pipeline.settings import Settings
 from untaught.data_pipeline.views import View
@@ -31,6 +32,13 @@ class Data:
     channels: int = 3
     classes: tuple[str, ...] = ()
     labels: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long), repr=False)
+    batch_size: int = 256
+    normalisation: Normalisation = field(default_factory=Normalisation)
+
+    def pixels(self, images: Tensor) -> Tensor:
+        """Normalised images back in [0, 1]."""
+        mean, std = (torch.tensor(x).to(images.device, non_blocking=True) for _, x in self.normalisation)
+        return images * std[:, None, None] + mean[:, None, None]
 
     def rng(self, *keys: Key) -> torch.Generator:
         """A generator that depends on the run's seed and these keys alone."""
@@ -54,6 +62,16 @@ class Recipe(Settings):
     batch_size: int = 256
     image_size: int = 224
     small: dict[str, Any] = {}  # what differs for images of 64 px or less, laid out like a config file
+    vit: dict[str, Any] = {}  # what differs, after that, where the backbone is a plain ViT
+
+    def but(self, changes: Mapping[str, Any]) -> "Recipe":
+        """For a variant of a method. Nested mappings merge."""
+        return Recipe.parse(_merged(self.model_dump(), changes), prefix="recipe.")
+
+
+def _merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {key: _merged(values.get(key, {}), x) for key, x in changes.items() if isinstance(x, Mapping)}
+    return {**values, **changes, **nested}
 
 
 class Method(nn.Module):
@@ -61,8 +79,10 @@ class Method(nn.Module):
 
     Config: ClassVar[type[Settings]] = Settings
     recipe: ClassVar[Recipe]
+    contract: ClassVar[int] = 1  # the version that the method is written for; one that does not say is for the first
     family: ClassVar[str] = "other"
-    separable: ClassVar[bool] = False  # the loss is a mean over examples, each scored without the others
+    separable: bool = False  # the loss is a mean over examples, each scored without the others
+    double_backward: ClassVar[bool] = False  # `embed` calls torch.autograd.grad with create_graph
     views: Sequence[View]
     backbone: Backbone
 
@@ -100,6 +120,6 @@ class Method(nn.Module):
         """The network, from normalised images to features, that the run saves."""
         return self.backbone
 
-    def forward(self, work: Callable[[], Result]) -> Result:
+    def forward(self, work: Callable[..., Result], *inputs: Tensor) -> Result:
         """The engine's way in: ZeRO gathers a module's parameters only around its `forward`."""
-        return work()
+        return work(*inputs)

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from untaught.core.assembly import seeded
 from untaught.core.clock import Clock
 from untaught.core.config import RunConfig
 from untaught.core.drop_path import RowNoise
 from untaught.core.method import Loss, Method
-from untaught.core.norm import NormGroups
+from untaught.core.norm import GroupedBatchNorm, NormGroups
 from untaught.core.recompute import recompute_blocks
 from untaught.core.scan import Embed
 from untaught.core.small_maps import shortcut_small_maps
@@ -33,6 +34,8 @@ class Passes:
         rows = config.rows_per_worker
         self.micro_steps = config.batch_size // (world.size * rows)
         self.norm = NormGroups(method, world, config.batch_size, rows, config.norm_batch or world.size * rows)
+        if method.double_backward and any(isinstance(layer, GroupedBatchNorm) for layer in method.modules()):
+            raise UserError("A method with double_backward cannot have BatchNorm. Call backbone(batch_norm=False).")
         self.noise = RowNoise(method)
         shortcut_small_maps(method)
         self.teachers = [module for module in method.modules() if isinstance(module, Teacher)]
@@ -42,7 +45,9 @@ class Passes:
     def embed(self, batch: Batch, number: int, clock: Clock) -> Outputs:
         self.noise.begin(batch.seeds)
         dropout = seeded(self.config.seed, "dropout", clock.index, number, self.world.rank, device=self.world.device)
-        with dropout, self._autocast():
+        # The fused attention kernels have no second derivative.
+        attention = sdpa_kernel(SDPBackend.MATH) if self.method.double_backward else nullcontext()
+        with dropout, attention, self._autocast():
             out = self.method.embed(batch, self.step(clock, _sees_others=False))
         for name, x in out.items():
             if x.shape[:1] != (len(batch),):

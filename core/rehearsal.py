@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental import _config as experimental
 
 from untaught.core.assembly import build_loader, build_method, describe_data, seeded
 from untaught.core.config import RunConfig
@@ -43,7 +44,8 @@ def rehearse(config: RunConfig, index: Index, *view_overrides: Mapping[str, Any]
     alone = {"workers": 1, "zero": 0, "micro_batch": None, "norm_batch": None}
     config = config.but(**alone, precision="fp32", loader="torch")
     try:
-        return _rehearse(config, index, view_overrides, torch.device("meta"))
+        with experimental.patch(meta_nonzero_assume_all_nonzero=True):  # so that x[mask] has a shape
+            return _rehearse(config, index, view_overrides, torch.device("meta"))
     except Exception as error:
         if isinstance(error, UserError) and not error.__cause__:
             raise
@@ -54,7 +56,7 @@ def _rehearse(
     config: RunConfig, index: Index, view_overrides: tuple[Mapping[str, Any], ...], device: torch.device
 ) -> Findings:
     with device:
-        method = build_method(config, describe_data(config, index))
+        method = build_method(config, describe_data(config, index), init=True)
     order, examples = method.order(0), torch.arange(_EXAMPLES)
     method.views = resolve_views(method.views, config.image_size, *view_overrides)
     loader = build_loader(config, index, method, torch.device("cpu"))

@@ -5,7 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from untaught.core.checkpoint import Checkpoint, commit, join_parts, write_pieces
-from untaught.core.encoder import describe_encoder, save_encoder
+from untaught.core.encoder import describe_encoder
+from untaught.core.encoder_file import save_encoder
 from untaught.core.engine import Engine
 from untaught.core.hardware import free_memory
 from untaught.core.run_folder import RunFolder

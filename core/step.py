@@ -22,6 +22,7 @@ class Step(Clock):
     _norm: NormGroups
     _micro_steps: int
     _reset: Callable[[nn.Module], None] | None = None
+    _read: Callable[[nn.Parameter], Tensor] | None = None
     _sees_others: bool = True
 
     @cached_property
@@ -50,6 +51,26 @@ class Step(Clock):
         """The sum over workers, with gradients."""
         return self._others("sum").sum(x)
 
+    def mean(self, x: Tensor) -> Tensor:
+        """From this worker's rows [b, ...] to the global batch's mean [...], with gradients."""
+        return self.sum(x.sum(0)) / self.batch_size
+
+    def max(self, x: Tensor) -> Tensor:
+        """The largest over workers, element by element, without gradients."""
+        return self._others("max").max(x)
+
+    def groups(self, x: Tensor, size: int, shuffle: bool = False) -> Tensor:
+        """Cuts the global batch into groups of at least `size` examples, a paper's "per GPU", with gradients.
+
+        Returns this worker's share, [groups, examples, ...]. A mean over it is this worker's part of the loss.
+        """
+        everyone, world = self.gather(x), self._world
+        size = next(n for n in range(min(size, self.batch_size), self.batch_size + 1) if self.batch_size % n == 0)
+        if shuffle:
+            everyone = everyone[torch.randperm(self.batch_size, generator=self.rng).to(x.device, non_blocking=True)]
+        groups = everyone.unflatten(0, (-1, size))
+        return groups if len(groups) % world.size else groups[world.rank :: world.size]
+
     def norm_groups(self, size: int, shuffle: bool = False) -> AbstractContextManager[None]:
         """Within it, BatchNorm spans at most `size` examples: a paper's "per GPU". `shuffle` mixes the groups."""
         return self._norm.split(size, self.rng if shuffle else None)
@@ -59,6 +80,10 @@ class Step(Clock):
         if self._reset is None:
             raise UserError("step.reset works in refresh only: embed, loss and update never change a weight.")
         self._reset(module)
+
+    def read(self, parameter: nn.Parameter) -> Tensor:
+        """A whole copy of a parameter, which under ZeRO-3 is otherwise spread over the workers during `refresh`."""
+        return self._read(parameter) if self._read else parameter.detach().clone()
 
     def _others(self, member: str) -> World:
         if not self._sees_others:

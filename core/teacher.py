@@ -17,24 +17,31 @@ from untaught.core.drop_path import RowDropPath
 class Teacher(nn.Module):
     """A moving average of `student`, which the engine updates after each step; with no momentum, `student` frozen.
 
-    The momentum rises on a cosine to `final_momentum`, if one is given. A moving average keeps BatchNorm in
+    The momentum rises to `final_momentum`, if one is given, on a cosine or a `linear` ramp.
+    A moving average keeps BatchNorm in
     training mode, as the papers do, and never drops anything out.
     """
 
-    def __init__(self, student: nn.Module, momentum: float | None, final_momentum: float | None = None) -> None:
+    def __init__(
+        self, student: nn.Module, momentum: float | None, final_momentum: float | None = None, linear: bool = False
+    ) -> None:
         super().__init__()
         self.network = (student if momentum is None else copy.deepcopy(student)).requires_grad_(False)
         self._student = [student]  # in a list, so that it is not a submodule
-        self._momentum, self._final_momentum = momentum, final_momentum
+        self._momentum, self._final_momentum, self._linear = momentum, final_momentum, linear
         self.outputs: deque[Any] | None = None  # kept by the engine between the two passes of a cached step
         self.replaying = False
         self.train()
 
-    @torch.no_grad()
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(lambda network: network(*args, **kwargs))
+
+    @torch.no_grad()
+    def run(self, work: Callable[[Any], Any]) -> Any:
+        """`work(network)`, for more than its `forward`. The engine keeps the result, so a replay costs nothing."""
         if self.outputs is not None and self.replaying:
             return self.outputs.popleft()
-        output = self.network(*args, **kwargs)
+        output = work(self.network)
         if self.outputs is not None:
             self.outputs.append(output)
         return output
@@ -52,7 +59,8 @@ class Teacher(nn.Module):
         if self._momentum is None:
             return
         final = self._momentum if self._final_momentum is None else self._final_momentum
-        weight = finite * (1 - clock.cosine(self._momentum, final))
+        straight = self._momentum + (final - self._momentum) * clock.progress
+        weight = finite * (1 - (straight if self._linear else clock.cosine(self._momentum, final)))
         for own, students in self._pairs():
             local(own).lerp_(local(students), weight)
 

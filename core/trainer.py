@@ -1,34 +1,30 @@
-"""The training loop, as one worker runs it."""
+"""A run as one worker sees it: the loop, with its metrics, checkpoints and reasons to stop."""
 
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from itertools import islice
 
 import torch
+from torch import Tensor
 
 from untaught.core.assembly import build_loader, build_method, describe_data
 from untaught.core.checkpoint import Checkpoint
 from untaught.core.config import RunConfig, seconds
-from untaught.core.engine import Engine
+from untaught.core.loop import Loop
 from untaught.core.metrics import MetricsLog
 from untaught.core.run_folder import RunFolder
 from untaught.core.saver import Saver
 from untaught.core.state import restore_optimizer, restore_weights
 from untaught.core.storage import growing
 from untaught.core.world import World
-from untaught.data_pipeline.batch import Batch
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.index import Index
-from untaught.data_pipeline.loader import Request
-from untaught.data_pipeline.order import Stream
-from untaught.data_pipeline.randomness import derive
 
 LONGEST_SKIPPED_STREAK = 20
 
 
-class Trainer:
+class Trainer(Loop):
     def __init__(
         self,
         folder: RunFolder,
@@ -37,15 +33,14 @@ class Trainer:
         world: World,
         resume: Checkpoint | None = None,
     ) -> None:
-        self.folder, self.config, self.world = folder, config, world
-        self.method = build_method(config, describe_data(config, index))
-        self.clock = config.clock(len(self.method.order(0)), resume.step if resume else 0)
+        self.folder = folder
+        method = build_method(config, describe_data(config, index), init=resume is None)
         if resume:
-            restore_weights(self.method, resume)
-        self.engine = Engine(self.method, config, world)
+            restore_weights(method, resume)
+        loader = build_loader(config, index, method, world.device)
+        super().__init__(method, config, world, loader, resume.step if resume else 0)
         if resume:
             restore_optimizer(self.engine, resume)
-        self.loader = build_loader(config, index, self.method, world.device)
         self._resumed = resume is not None
 
     def run(self, stop_requested: Callable[[], bool] = lambda: False) -> None:
@@ -57,18 +52,17 @@ class Trainer:
             publish = file.publish if file else lambda: None
             saver = Saver(self.folder, self.engine, self.clock.total, first if self._resumed else None, publish)
             stack.callback(saver.close)
-            self._loop(stack.enter_context(closing(self.batches())), log, saver, stop_requested)
+            self._loop(stack.enter_context(closing(self.steps())), log, saver, stop_requested)
             saver.start(self.clock.index)  # a run of no steps saves its untrained encoder
             saver.wait()
 
     def _loop(
-        self, steps: Iterator[list[Batch]], log: MetricsLog, saver: Saver, stop_requested: Callable[[], bool]
+        self, steps: Iterator[dict[str, Tensor]], log: MetricsLog, saver: Saver, stop_requested: Callable[[], bool]
     ) -> None:
         first, saved_at = self.clock.index, time.monotonic()
         skipped, streak = torch.zeros(2, device=self.world.device)
-        for batches in steps:
-            metrics, lr = self.engine.train_step(batches, self.clock), self.config.optimizer.lr_at(self.clock)
-            self.clock = clock = replace(self.clock, index=self.clock.index + 1)
+        for metrics in steps:
+            clock, lr = self.clock, self.config.optimizer.lr_at(replace(self.clock, index=self.clock.index - 1))
             skipped, streak = skipped + ~self.engine.finite, (streak + 1) * ~self.engine.finite
             stop, save, writing = self.world.any(stop_requested(), self._save_due(saved_at), saver.busy)
             last = stop or clock.index == clock.total
@@ -90,32 +84,6 @@ class Trainer:
                 saved_at = time.monotonic()
             elif not writing:
                 saver.finish()
-
-    def batches(self) -> Generator[list[Batch], None, None]:
-        """Each step's micro-batches. Loading runs ahead, but never past a refresh, which may change the order."""
-        start, total = self.clock.index, self.clock.total
-        while start < total:
-            if self._refresh_due(start):
-                self.engine.refresh(replace(self.clock, index=start), self.loader)
-            micro_steps = self.engine.micro_steps
-            with closing(self.loader.load(self._requests(start), ahead=micro_steps + 1)) as loaded:
-                while batches := list(islice(loaded, micro_steps)):
-                    start += 1
-                    yield batches
-
-    def _refresh_due(self, step: int) -> bool:
-        return self.method.refresh_due(replace(self.clock, index=step))
-
-    def _requests(self, start: int) -> Iterator[Request]:
-        """This worker's part of every micro-step from `start` to the next refresh."""
-        stream, size = Stream(self.method.order, self.clock.epoch_size), self.config.batch_size
-        for step in range(start, self.clock.total):
-            if step > start and self._refresh_due(step):
-                return
-            rows = stream.take(step * size, size)
-            places = torch.arange(size).view(self.engine.micro_steps, self.world.size, -1)[:, self.world.rank]
-            for own in places:
-                yield Request(rows[own], derive(self.config.seed, "position", step * size + own))
 
     def _save_due(self, saved_at: float) -> bool:
         every = self.config.checkpoint_every

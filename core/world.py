@@ -22,6 +22,9 @@ class World:
     def mean(self, x: Tensor) -> Tensor:
         return x if self.size == 1 else self.sum(x) / self.size
 
+    def max(self, x: Tensor) -> Tensor:
+        return x.detach() if self.size == 1 else _all_reduce(x.detach(), dist.ReduceOp.MAX)
+
     def gather(self, x: Tensor, micro_steps: int = 1) -> Tensor:
         """All workers' rows in global order: by micro-step, then by worker. Carries gradients."""
         if self.size == 1:
@@ -42,9 +45,9 @@ class World:
         return values
 
 
-def _all_reduce(x: Tensor) -> Tensor:
+def _all_reduce(x: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total)
+    dist.all_reduce(total, operation)
     return total
 
 

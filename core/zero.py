@@ -1,7 +1,7 @@
 """Training through DeepSpeed. The only module that imports it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
@@ -135,6 +135,9 @@ class ZeroStage3(ZeroStage1):
 
     def _bind(self) -> None:
         self._bucket = bucket_size(sum(p.numel() for p in self.optimizer.table.parameters))
+        if getattr(self.model, "double_backward", False):
+            # Its inner backward pass would release weights that the outer one needs, so they stay for the whole pass.
+            _import_deepspeed(self.world).utils.set_z3_leaf_module(self.model, True)
         # Moves one parameter at a time from the host and slices it, so that no GPU holds the whole model.
         _import_deepspeed(self.world).zero.Init(self.model, config_dict_or_path=self._config(), dtype=torch.float32)
         self.model.to(self.world.device)
@@ -146,6 +149,13 @@ class ZeroStage3(ZeroStage1):
         starts = accumulate((p.partition_numel() for p in parameters), initial=0)
         pieces = [Piece(segment[p], at, *self._slice(p)) for p, at in zip(parameters, starts, strict=False)]
         self.optimizer.bind(flat, [piece for piece in pieces if piece.length], self.world)
+
+    def call(self, work: Callable[[], Any]) -> Any:
+        if not (getattr(self.model, "double_backward", False) and torch.is_grad_enabled()):
+            return super().call(work)
+        # DeepSpeed releases the weights when an input's gradient is ready. This one's is the last to be.
+        anchor = torch.zeros((), device=self.world.device, requires_grad=True)
+        return self._runner(lambda anchor: work() + anchor, anchor)
 
     def _slice(self, p: Any) -> tuple[int, int]:
         """This worker's offset in the parameter, and its length without padding."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from untaught.data_pipeline.randomness import derive, uniform
+from untaught.data_pipeline.randomness import derive, normal, uniform
 
 
 @dataclass(frozen=True)
@@ -31,3 +31,7 @@ class Batch:
     def uniform(self, key: str, *shape: int) -> Tensor:
         """Each row's own numbers in [0, 1), [b, *shape]: the same for one key on any layout and in a replay."""
         return uniform(derive(self.seeds, key), *shape)
+
+    def normal(self, key: str, *shape: int) -> Tensor:
+        """As `uniform`, but standard normal."""
+        return normal(derive(self.seeds, key), *shape)

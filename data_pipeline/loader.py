@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from untaught.data_pipeline.batch import Batch
@@ -153,13 +154,17 @@ class _Stages:
         return [torch.cat(both)[order] for both in zip(crops, held, strict=True)]
 
     def _finish_view(self, crops: Tensor, drawn: ViewParameters) -> Tensor:
-        images = apply_operations(crops, drawn)
-        if drawn.view.then:
-            images = drawn.view.then(images)
-        if drawn.view.normalise:
+        view, images = drawn.view, apply_operations(crops, drawn)
+        leading, images = images.shape[:-3], images.flatten(0, -4)
+        if view.then:
+            images = view.then(images)
+        if view.standardise:
+            images = F.layer_norm(images, images.shape[1:], eps=1e-4)
+        elif view.normalise:
             images = (images - self.mean).div_(self.std)
         # Convolutions follow their input's layout, and this one is the faster on CPUs and on tensor cores.
-        return images.contiguous(memory_format=torch.channels_last) if images.ndim == 4 else images
+        images = images.contiguous(memory_format=torch.channels_last) if images.ndim == 4 else images
+        return images.unflatten(0, leading) if view.grid else images
 
     @contextmanager
     def _on(self, stream: torch.cuda.Stream | None) -> Iterator[None]:

@@ -11,13 +11,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from untaught.data_pipeline.parameters import CONTRAST, HUE, SATURATION, ViewParameters
+from untaught.data_pipeline.parameters import CONTRAST, HUE, SATURATION, ViewParameters, draw_parameters
+from untaught.data_pipeline.patches import cut_patches
+from untaught.data_pipeline.randomness import derive, normal, uniform
 
 
 def apply_operations(crops: Tensor, drawn: ViewParameters) -> Tensor:
-    """From an executor's crops, in 0 to 255, to finished views in [0, 1]."""
-    images = crops.new_empty(crops.shape, dtype=torch.float32).copy_(crops).mul_(1 / 255)
+    """From an executor's crops, in 0 to 255, to finished views in [0, 1]; patches are [n, grid², ...]."""
+    images, view = crops.new_empty(crops.shape, dtype=torch.float32).copy_(crops).mul_(1 / 255), drawn.view
+    if not view.each_patch or not view.grid:
+        images = _augment(images, drawn)
+    if not view.grid:
+        return images
+    places = uniform(derive(drawn.seeds, "places"), view.grid**2, 2).to(images.device, non_blocking=True)
+    patches = cut_patches(images, view.grid, view.cell_pixels, view.side, places).contiguous()
+    if view.each_patch:
+        seeds = derive(drawn.seeds[:, None], "patch", torch.arange(view.grid**2)).flatten()
+        own = draw_parameters(view.but(size=view.side, crop=None), torch.ones(len(seeds), 2), seeds)
+        patches = _augment(patches.flatten(0, 1), own).view_as(patches)
+    return patches
 
+
+def _augment(images: Tensor, drawn: ViewParameters) -> Tensor:
     def apply(operation: Callable[..., Tensor], chosen: Tensor, *amounts: Tensor) -> None:
         rows = chosen.nonzero()[:, 0]  # on the host, so a GPU never waits
         if len(rows):
@@ -39,7 +54,23 @@ def apply_operations(crops: Tensor, drawn: ViewParameters) -> Tensor:
     apply(lambda x: _grey(x).expand_as(x), drawn.greyscale)
     apply(partial(_blur, radius=blur_radius(drawn)), drawn.blur, drawn.sigma)
     apply(lambda x: torch.minimum(x, 1 - x), drawn.solarise)
+    apply(_one_channel, drawn.one_channel, drawn.seeds)
+    if drawn.view.channel_shift:
+        images = _shift_channels(images, drawn.seeds.to(images.device, non_blocking=True), drawn.view.channel_shift)
+    if drawn.view.noise:
+        noise = normal(derive(drawn.seeds, "noise").to(images.device, non_blocking=True), *images.shape[1:])
+        images.add_(noise, alpha=drawn.view.noise).clamp_(0, 1)
     return images
+
+
+def _one_channel(images: Tensor, seeds: Tensor) -> Tensor:
+    return images.take_along_dim((uniform(derive(seeds, "channel")) * images.shape[1]).long(), 1).expand_as(images)
+
+
+def _shift_channels(images: Tensor, seeds: Tensor, most: int) -> Tensor:
+    planes = F.pad(images, (most,) * 4, mode="replicate").flatten(0, 1)[:, None]
+    places = uniform(derive(seeds, "shift"), images.shape[1], 2).view(-1, 1, 2)
+    return cut_patches(planes, 1, planes.shape[-1], images.shape[-1], places).reshape(images.shape)
 
 
 def blur_radius(drawn: ViewParameters) -> int:

@@ -29,12 +29,14 @@ class ViewParameters:
     blur: Tensor
     sigma: Tensor
     solarise: Tensor
+    one_channel: Tensor
+    seeds: Tensor  # for what has too many numbers to draw here: noise, and the places of patches and channels
 
 
 def draw_parameters(view: View, sizes: Tensor, seeds: Tensor) -> ViewParameters:
     """`sizes` is [n, 2], height and width. Each operation has its own numbers, so changing one moves no other."""
-    columns = (6, 1, 4, 4, 1, 2, CROP_TRIES, CROP_TRIES)
-    switches, angle, order, amount, sigma, corner, area, aspect = uniform(seeds, sum(columns)).split(columns, 1)
+    columns = (6, 1, 4, 4, 1, 2, CROP_TRIES, CROP_TRIES, 1)
+    switches, angle, order, amount, sigma, corner, area, aspect, one = uniform(seeds, sum(columns)).split(columns, 1)
     chances = [view.flip, view.vertical_flip, view.jitter, view.greyscale, view.blur, view.solarise]
     flip, vertical_flip, jitter, greyscale, blur, solarise = (switches < torch.tensor(chances)).unbind(1)
     strength = torch.tensor([view.brightness, view.contrast, view.saturation])
@@ -53,6 +55,8 @@ def draw_parameters(view: View, sizes: Tensor, seeds: Tensor) -> ViewParameters:
         blur=blur,
         sigma=_between(*view.blur_sigma, sigma[:, 0]),
         solarise=solarise,
+        one_channel=one[:, 0] < view.one_channel,
+        seeds=seeds,
     )
 
 

@@ -40,6 +40,13 @@ def uniform(seeds: Tensor, *shape: int) -> Tensor:
     return (_unsigned_shift(bits, 40) / 2**24).view((*seeds.shape, *shape))
 
 
+def normal(seeds: Tensor, *shape: int) -> Tensor:
+    """Standard normal numbers: `shape` of them for each seed. One hash gives four, since noise needs so many."""
+    count = math.prod(shape)
+    bits = derive(seeds[..., None], torch.arange(-(-count // 4), device=seeds.device)).view(torch.int16)
+    return ((bits[..., :count] + 0.5) / 2**15).erfinv_().mul_(math.sqrt(2)).reshape(*seeds.shape, *shape)
+
+
 def permutation(count: int, seed: int, *keys: Key) -> Tensor:
     return derive(seed, *keys, torch.arange(count)).argsort()
 

@@ -35,6 +35,10 @@ class View(Settings):
     aspect: Range = (3 / 4, 4 / 3)
     centre: Fraction = 1.0  # without `crop`: the central square, as a share of the shorter side
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    grid: NonNegativeInt = 0  # cuts the view into grid × grid patches: [b, grid², channels, side, side]
+    cell: Fraction | None = None  # a cell's side as a share of the view's; 1 / grid by default, and more overlaps
+    patch: Fraction = 1.0  # the side of the square that is taken at random from each cell, as a share of the cell's
+    each_patch: bool = False  # draw what follows for each patch, not once for the image
     flip: Probability = 0.5
     vertical_flip: Probability = 0.0
     rotation: float = Field(0.0, ge=0, le=180)  # degrees either way
@@ -47,7 +51,11 @@ class View(Settings):
     blur: Probability = 0.0
     blur_sigma: Range = (0.1, 2.0)
     solarise: Probability = 0.0
-    then: Callable[[Tensor], Tensor] | None = Field(None, exclude=True)  # on [n, 3, size, size] in [0, 1]
+    one_channel: Probability = 0.0  # of keeping a random channel, in the place of all
+    channel_shift: NonNegativeInt = 0  # pixels that each channel may move, against chromatic aberration
+    noise: NonNegativeFloat = 0.0  # the standard deviation of Gaussian noise, where 1 is white
+    standardise: bool = False  # each image or patch by its own mean and deviation, instead of `normalise`
+    then: Callable[[Tensor], Tensor] | None = Field(None, exclude=True)  # on [n, channels, side, side] in [0, 1]
     normalise: bool = True
 
     def but(self, **changes: Any) -> "View":
@@ -58,6 +66,15 @@ class View(Settings):
         """The side, once `resolve_views` has filled it in."""
         assert self.size is not None
         return self.size
+
+    @property
+    def cell_pixels(self) -> int:
+        return max(round(self.pixels * self.cell) if self.cell else self.pixels // max(self.grid, 1), 1)
+
+    @property
+    def side(self) -> int:
+        """Of what the network sees: a patch, or the whole view."""
+        return max(round(self.cell_pixels * self.patch), 1) if self.grid else self.pixels
 
 
 # The colour recipes that many papers share: SimCLR's, MoCo v2's and BYOL's pair.

@@ -1,7 +1,10 @@
 """The verbs of untaught, for Python. The command line has the same ones, with the same options."""
 
 from untaught.data_pipeline.errors import UserError
-from untaught.launch.errors import RunStopped, WorkerError
-from untaught.launch.verbs import doctor, evaluate, methods, plan, pretrain
+from untaught.launch.errors import CheckFailed, RunStopped, WorkerError
+from untaught.launch.verbs import check_method, doctor, evaluate, methods, new_method, plan, pretrain
 
-__all__ = ["RunStopped", "UserError", "WorkerError", "doctor", "evaluate", "methods", "plan", "pretrain"]
+__all__ = [
+    "CheckFailed", "RunStopped", "UserError", "WorkerError", "check_method", "doctor", "evaluate", "methods",
+    "new_method", "plan", "pretrain",
+]  # fmt: skip

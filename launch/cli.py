@@ -2,16 +2,18 @@
 
 import json
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from untaught.launch import verbs
-from untaught.launch.errors import EXIT_STATUS, RunStopped
+from untaught.launch.errors import EXIT_STATUS, CheckFailed, RunStopped
 
 app = typer.Typer(
     help="Train a vision encoder on unlabelled images.",
@@ -29,7 +31,8 @@ Json = Annotated[bool, Option("--json", help="Print the result as one JSON value
 Quiet = Annotated[bool, Option("--quiet", help="Show no settings or progress.")]
 Set = Annotated[list[str] | None, _option("Any setting, as in method.temperature=0.2. Repeatable.", None, "KEY=VALUE")]
 Method = Annotated[str | None, _option("See `untaught methods`; simclr by default.", "Training")]
-Backbone = Annotated[str | None, _option("Any timm model, or convnet_tiny.", "Training")]
+Backbone = Annotated[str | None, _option("Any timm model, convnet_tiny, a plugin or file.py:Class.", "Training")]
+Teacher = Annotated[str | None, _option("What `distill` learns from: a timm model or a run.", "Training", "ENCODER")]
 Epochs = Annotated[float | None, _option("The run's length in passes over the data.", "Training")]
 BatchSize = Annotated[int | None, _option("Images in a step, over all workers.", "Training")]
 ImageSize = Annotated[int | None, _option("The side of a view in pixels.", "Training")]
@@ -51,6 +54,8 @@ def pretrain(
     image_size: ImageSize = None,
     precision: Annotated[str | None, _option("bf16 where it is faster.", "Training", "auto|bf16|fp32")] = None,
     seed: Annotated[int | None, _option("Decides weights, order and views.", "Training")] = None,
+    init: Annotated[str | None, _option("Start from a timm model, a file or a run.", "Training", "WEIGHTS")] = None,
+    teacher: Teacher = None,
     workers: Workers = None,
     zero: Annotated[int | None, _option("DeepSpeed's ZeRO stage, 0 to 3.", "Layout")] = None,
     micro_batch: Annotated[int | None, _option("Images that a worker takes at a time.", "Layout")] = None,
@@ -78,25 +83,25 @@ def pretrain(
 
 @app.command()
 def evaluate(
-    protocol: Annotated[str, Argument(help="knn: a weighted vote of the nearest training images.")],
+    protocol: Annotated[str, Argument(help="knn or linear.")],
     encoder: Annotated[str, Argument(help="A run folder, or the name of a pretrained timm model.")],
     train: Annotated[str, _option("Class folders of labelled images.", metavar="DATA")],
     test: Annotated[str, _option("Class folders of images to classify.", metavar="DATA")],
+    epochs: Annotated[float | None, _option("Of a probe's training.")] = None,
     k: Annotated[int, Option(help="Neighbours that vote.")] = 20,
     temperature: Annotated[float, Option(help="A vote weighs exp(cosine / temperature).")] = 0.07,
     limit: Limit = None,
     seed: Annotated[int, Option(help="Decides the subset.")] = 0,
     precision: Annotated[str, Option(metavar="auto|bf16|fp32", help="bf16 where it is faster.")] = "auto",
     method: Annotated[str | None, _option("The file.py:Class that builds a custom encoder.")] = None,
+    backbone: Annotated[str | None, _option("The file.py:Class that builds a custom backbone.")] = None,
     set: Annotated[list[str] | None, _option("loader=torch or device=cpu.", metavar="KEY=VALUE")] = None,
     quiet: Quiet = False,
     as_json: Json = False,
 ) -> None:
     """Measure an encoder on labelled images."""
     result = verbs.evaluate(**_without_json(locals()))
-    line = (
-        "kNN top-1 {top1:.2f}%, top-5 {top5:.2f}% (k = {k}; {train_images:,} training and {test_images:,} test images)"
-    )
+    line = "{protocol} top-1 {top1:.2f}%, top-5 {top5:.2f}% ({train_images:,} training and {test_images:,} test images)"
     print(json.dumps(result) if as_json else line.format(**result))
 
 
@@ -149,8 +154,43 @@ def methods(as_json: Json = False) -> None:
         print(json.dumps(found))
         return
     width = max(len(method["name"]) for method in found)
-    for method in found:
-        print(f"{method['name']:{width}}  [{method['package']}]  {method.get('error') or method['summary']}")
+    for family, members in groupby(sorted(found, key=lambda m: m["family"] or "~"), lambda m: m["family"]):
+        print(family or "broken")
+        for method in members:
+            package = "" if method["package"] == "untaught" else f"[{method['package']}] "
+            print(f"  {method['name']:{width}}  {package}{method.get('error') or method['summary']}")
+
+
+@app.command()
+def new_method(
+    name: Annotated[str, Argument(help="What --method will call it.")],
+    out: Annotated[str | None, _option("The package's folder; NAME by default.", metavar="FOLDER")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write an installable package with a working method and its test."""
+    result = verbs.new_method(name, out=out)
+    folder = shlex.quote(result["folder"])
+    steps = f"Edit {result['source']}, then:\n  pip install -e {folder}\n  untaught check-method {result['name']}"
+    print(json.dumps(result) if as_json else steps)
+
+
+@app.command()
+def check_method(
+    names: Annotated[list[str], Argument(help="Installed methods, or file.py:Class.", metavar="NAME...")],
+    backbone: Annotated[str | None, _option("A tiny one by default.")] = None,
+    teacher: Teacher = None,
+    set: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Check a method for the usual mistakes. Exits with 1 if it has one."""
+    from untaught.launch.checking import format_checks
+
+    try:
+        reports = verbs.check_method(*names, backbone=backbone, teacher=teacher, set=set)
+    except CheckFailed as failure:
+        reports = failure.reports
+    print(json.dumps(reports) if as_json else format_checks(reports))
+    raise typer.Exit(not all(report["ok"] for report in reports))
 
 
 def _without_json(options: dict[str, Any]) -> dict[str, Any]:
@@ -163,7 +203,7 @@ def exiting_on_known_errors() -> Iterator[None]:
         yield
     except tuple(EXIT_STATUS) as error:
         print(error if isinstance(error, RunStopped) else f"error: {error}", file=sys.stderr)
-        sys.exit(EXIT_STATUS[type(error)])
+        sys.exit(next(status for kind in type(error).__mro__ if (status := EXIT_STATUS.get(kind))))
 
 
 def main() -> None:

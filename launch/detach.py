@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from untaught.core.config import Layout, RunConfig
-from untaught.core.registry import names_a_file
+from untaught.core.extensions import names_a_file
 from untaught.core.storage import is_remote
 from untaught.data_pipeline.errors import UserError, did_you_mean
 from untaught.launch.cluster import ask_ray
@@ -22,8 +22,8 @@ def submit(out: str, asked: dict[str, Any], quiet: bool) -> dict[str, Any]:
         raise UserError("--detach needs the address of Ray's dashboard, as in --address http://127.0.0.1:8265.")
     for key in asked.keys() - RunConfig.model_fields.keys():
         raise UserError(f"Unknown setting {key}.{did_you_mean(key, RunConfig.model_fields)}")
-    method = str(asked.get("method", {}).get("name"))
-    for path in (asked["data"], out, asked.get("origin", "/"), method if names_a_file(method) else "/"):
+    code = filter(names_a_file, (str(asked.get(key, {}).get("name")) for key in ("method", "backbone")))
+    for path in (asked["data"], out, asked.get("origin", "/"), *code):
         if not (os.path.isabs(path) or is_remote(path)):
             raise UserError(f"With --detach, {path} is opened on the cluster. Give it as an absolute path there.")
     variables = {

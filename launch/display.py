@@ -22,7 +22,7 @@ def new_console(quiet: bool = False) -> Console:
 def describe_run(config: RunConfig, index: Index, total_steps: int, epoch_size: int) -> str:
     optimizer, small = config.optimizer, " with a small-image stem" if config.backbone.small_stem else ""
     skipped = f"; {index.other_files:,} other files passed over" if index.other_files else ""
-    start = config.origin or "random weights"
+    start = config.origin or config.init or "random weights"
     norm = f", BatchNorm over {config.norm_batch}" if config.norm_batch else ""
     return "\n".join(
         [

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from untaught.core.config import Layout
+from untaught.core.extensions import canonical_name, source_digest
 from untaught.core.lock import LOCK
-from untaught.core.registry import canonical_name, load_method, source_digest
+from untaught.core.registry import load_method
 from untaught.core.run_folder import RunFolder
 from untaught.core.storage import as_path, is_remote, remove_folder, write_text
 from untaught.data_pipeline.errors import UserError

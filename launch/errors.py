@@ -15,5 +15,13 @@ class RunStopped(Exception):
     """The run saved and stopped because it was asked to. Repeating the call resumes it."""
 
 
+class CheckFailed(AssertionError):
+    """A method failed `check_method`. `reports` has every check's outcome."""
+
+    def __init__(self, message: str, reports: list[dict]) -> None:
+        super().__init__(message)
+        self.reports = reports
+
+
 # 75 is EX_TEMPFAIL: a scheduler may run the same command again.
 EXIT_STATUS = {UserError: 2, WorkerError: 1, WorkersLost: 75, RunStopped: 75}

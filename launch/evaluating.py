@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from untaught.core.encoder import load_encoder
 from untaught.core.evaluation.features import extract_features, labels_by_name
 from untaught.core.evaluation.knn import knn_accuracy
+from untaught.core.evaluation.linear import linear_probe, top_k
 from untaught.core.hardware import Hardware, tuned_process
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.executors import ExecutorName, default_executor
@@ -17,7 +18,7 @@ from untaught.launch.display import new_console
 
 
 class Evaluation(Settings):
-    protocol: Literal["knn"]
+    protocol: Literal["knn", "linear"]
     encoder: str
     train: str
     test: str
@@ -25,8 +26,10 @@ class Evaluation(Settings):
     temperature: PositiveFloat
     seed: NonNegativeInt
     precision: Literal["auto", "bf16", "fp32"]
+    epochs: PositiveFloat = 30
     limit: PositiveInt | None = None
     method: dict[str, str] = {}
+    backbone: dict[str, str] = {}
     loader: ExecutorName = Field(default_factory=default_executor)
     device: Literal["auto", "cpu", "cuda"] = "auto"
 
@@ -35,7 +38,7 @@ def run_evaluation(asked: dict[str, Any], quiet: bool) -> dict[str, Any]:
     settings, console = Evaluation.parse(asked), new_console(quiet)
     train, test = (index_folder(data).sample(settings.limit, settings.seed) for data in (settings.train, settings.test))
     train_labels, test_labels = (labels_by_name(index, train.classes) for index in (train, test))
-    encoder = load_encoder(settings.encoder, settings.method.get("name"))
+    encoder = load_encoder(settings.encoder, settings.method.get("name"), settings.backbone.get("name"))
     kind, precision = Hardware.detect().choose(settings.device, settings.precision)
     device = torch.device(kind, 0) if kind == "cuda" else torch.device(kind)
     with console.status(f"Embedding {len(train) + len(test):,} images"), tuned_process(device, precision):
@@ -44,6 +47,13 @@ def run_evaluation(asked: dict[str, Any], quiet: bool) -> dict[str, Any]:
         )
     if not (bank.isfinite().all() and queries.isfinite().all()):
         raise UserError(f"{settings.encoder} gives features that are not finite, so it has no accuracy.")
-    accuracy = knn_accuracy(bank, train_labels, queries, test_labels, settings.k, settings.temperature)
+    if settings.protocol == "knn":
+        accuracy = knn_accuracy(bank, train_labels, queries, test_labels, settings.k, settings.temperature)
+        accuracy["k"] = min(settings.k, len(train))
+    else:
+        logits, choice = linear_probe(
+            bank, train_labels, len(train.classes), queries, top_k, settings.epochs, settings.seed
+        )
+        accuracy = {f"top{k}": top_k(logits.cpu(), test_labels, k) for k in (1, 5)} | choice
     counts = {"train_images": len(train), "test_images": len(test), "classes": len(train.classes)}
-    return {"protocol": settings.protocol, **accuracy, "k": min(settings.k, len(train)), **counts}
+    return {"protocol": settings.protocol, **accuracy, **counts}

@@ -68,7 +68,9 @@ class ExternalLauncher:
         try:
             result = lead()
         except tuple(EXIT_STATUS) as error:
-            self._finish(error=type(error).__name__, message=str(error))
+            self._finish(
+                error=next(kind.__name__ for kind in type(error).__mro__ if kind in EXIT_STATUS), message=str(error)
+            )
             raise
         self._finish(result=result)
         return result

@@ -6,7 +6,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, SubprocessContext
 
 from untaught.core.config import Layout
 from untaught.launch.failures import first_failure, library_output_to
@@ -26,7 +26,7 @@ class LocalLauncher:
 
     def run(self, assignment: Assignment, counts: list[int], stop: threading.Event) -> None:
         if assignment.layout.uses_deepspeed:  # it changes its process for good, so never the caller's
-            _run_processes(assignment)
+            _run_workers(assignment)
             return
         with library_output_to(assignment.folder, "worker-0"):
             work(assignment, stop)
@@ -37,17 +37,24 @@ class _Workers(SubprocessContext):
         super()._close(signal.SIGKILL, timeout)  # SIGTERM would ask a worker to finish its step
 
 
-def _run_processes(assignment: Assignment) -> None:
-    """They meet through a file and talk over loopback, so nothing listens on the network."""
-    layout, folder = assignment.layout, assignment.folder
-    environment = child_environment(**loopback_environment(), OMP_NUM_THREADS=str(layout.cpus_per_worker or 1))
+def _run_workers(assignment: Assignment) -> None:
+    layout, arguments = assignment.layout, [assignment.model_dump_json(exclude={"files"})]
+    if failure := run_processes("untaught.launch.worker", arguments, layout.workers, layout.cpus_per_worker or 1):
+        raise first_failure(assignment.folder, failure)
+
+
+def run_processes(module: str, arguments: list[str], count: int, threads: int, quiet: bool = False) -> str | None:
+    """Each also gets its rank and where to meet: a file, and then loopback, so that nothing listens on the network.
+
+    Returns how one was lost, if one was.
+    """
+    environment = child_environment(**loopback_environment(), OMP_NUM_THREADS=str(threads))
     with tempfile.TemporaryDirectory(prefix="untaught-") as scratch:
-        python, *command = module_command("untaught.launch.worker", assignment.model_dump_json())
-        rendezvous, ranks = Path(scratch, "rendezvous").as_uri(), range(layout.workers)
-        arguments = {rank: (*command, rank, rendezvous) for rank in ranks}
-        workers = _Workers(
-            "untaught", python, arguments, {r: dict(environment) for r in ranks}, DefaultLogsSpecs(scratch)
-        )
+        python, *command = module_command(module, *arguments)
+        rendezvous, ranks = Path(scratch, "rendezvous").as_uri(), range(count)
+        commands = {rank: (*command, rank, rendezvous) for rank in ranks}
+        logs = DefaultLogsSpecs(scratch, redirects=Std.ALL if quiet else Std.NONE)
+        workers = _Workers("untaught", python, commands, {rank: dict(environment) for rank in ranks}, logs)
         noise = logging.getLogger(SubprocessContext.__module__)
         was_disabled, noise.disabled = noise.disabled, True
         try:
@@ -56,9 +63,7 @@ def _run_processes(assignment: Assignment) -> None:
         finally:
             workers.close()
             noise.disabled = was_disabled
-    if result and result.is_failed():
-        rank, failure = next(iter(result.failures.items()))
-        killed = failure.exitcode < 0
-        raise first_failure(
-            folder, f"worker-{rank} was killed by {failure.signal_name()}." if killed else "A worker was lost."
-        )
+    if not (result and result.is_failed()):
+        return None
+    rank, failure = next(iter(result.failures.items()))
+    return f"worker-{rank} was killed by {failure.signal_name()}." if failure.exitcode < 0 else "A worker was lost."

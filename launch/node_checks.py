@@ -13,12 +13,13 @@ from pathlib import Path
 
 import torch
 
+from untaught.core.extensions import receive_files, source_digest
 from untaught.core.hardware import Hardware
 from untaught.core.lock import LOCK
 from untaught.core.optim.flat import best_kernels
 from untaught.core.optim.segments import Piece
 from untaught.core.optim.torch_kernels import TorchKernels
-from untaught.core.registry import load_method, source_digest
+from untaught.core.registry import load_method
 from untaught.core.storage import as_path
 from untaught.core.tracking import versions
 from untaught.data_pipeline.errors import UserError
@@ -35,6 +36,7 @@ class Needs(Settings):
     run: str  # a folder that the launcher has locked
     method: str | None = None
     method_source: str | None = None
+    files: dict[str, str] = {}  # users' code that is not installed
     image: str | None = None  # one file of the data
     libraries: list[str] = []
     thorough: bool = False  # also compare pixels and kernels
@@ -50,6 +52,7 @@ class NodeReport:
 
 
 def inspect_node(needs: Needs, name: str | None = None) -> NodeReport:
+    receive_files(needs.files)
     hardware = Hardware.detect()
     device = torch.device("cuda", 0) if hardware.gpus else torch.device("cpu")
     checks: dict[str, Callable[[], str]] = {"run folder": partial(_run_folder, needs.run)}
@@ -119,11 +122,11 @@ def _kernels(device: torch.device) -> str:
     fused, reference = best_kernels(pieces, 2, device), TorchKernels(pieces, 2)
     if isinstance(fused, TorchKernels):
         return "not checked: they run on a GPU only"
-    start, table = torch.rand(3, 9077, device=device), 0.5 + torch.rand(2, 4, device=device)
+    start, table = torch.rand(3, 9077, device=device), 0.5 + torch.rand(2, 5, device=device)
     calls = {
         "products": lambda kernels, a, b, c: a[:6].copy_(kernels.products(b, c).flatten()),
-        "momentum": lambda kernels, a, b, c: kernels.momentum(a, b, c, table, 0.9),
-        "adam": lambda kernels, a, b, c: kernels.adam(a, b, c, table, (0.9, 0.99), 1e-8),
+        "momentum": lambda kernels, a, b, c: kernels.momentum(a, b, c, table, True),
+        "adam": lambda kernels, a, b, c: kernels.adam(a, b, c, table[:, :4].contiguous(), (0.9, 0.99), 1e-8),
         "descend": lambda kernels, a, b, c: kernels.descend(a, b.clone(), table[:, :3].contiguous()),
     }
     for name, call in calls.items():

@@ -8,7 +8,15 @@ from untaught.core.yaml_text import parse_yaml
 from untaught.data_pipeline.errors import UserError
 
 NAMED = ("method", "backbone", "optimizer")  # `method: simclr` is short for `method: {name: simclr}`
-_TEXT = ("data", "experiment", "address", "origin", "workers")  # never read as a number or a date
+_TEXT = (
+    "data",
+    "experiment",
+    "address",
+    "origin",
+    "workers",
+    "init",
+    "method.teacher",
+)  # never read as a number or a date
 _DURATION = {"epochs", "max_steps"}
 
 

@@ -10,6 +10,7 @@ import torch
 
 from untaught.core.checkpoint import clear_after, first_intact, saved_steps
 from untaught.core.config import LAYOUT, OPERATIONAL, RunConfig, seconds
+from untaught.core.extensions import files_to_ship
 from untaught.core.layout import fit_to_hardware, worker_counts
 from untaught.core.lock import exclusively
 from untaught.core.run_folder import MetricsTail, RunFolder
@@ -104,10 +105,14 @@ class Pretraining:
             layout=fitted.layout(),
             step=step,
             parameters=self.findings.trainable + self.findings.frozen,
+            files=self._files(),
         )
 
     def _changed(self, fitted: RunConfig) -> bool:
         return any((self.saved or {}).get(key) != x for key, x in fitted.as_saved().items() if key not in LAYOUT)
+
+    def _files(self) -> dict[str, str]:
+        return files_to_ship([self.config.method.name, self.config.backbone.name]) if self.config.address else {}
 
     def _needs(self) -> Needs:
         config = self.config
@@ -115,6 +120,7 @@ class Pretraining:
             run=str(self.folder.path),
             method=config.method.name,
             method_source=config.method_source,
+            files=self._files(),
             image=os.fsdecode(self.index.files(torch.tensor([0]))[0]),
             libraries=["deepspeed"] * config.uses_deepspeed + ["nvidia.dali"] * (config.loader == "dali"),
         )

@@ -6,20 +6,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from timm.models.vision_transformer import VisionTransformer
 
+from untaught.core.architectures import examine, is_plugin
 from untaught.core.checkpoint import saved_steps
 from untaught.core.config import LAYOUT, OPERATIONAL, RunConfig
+from untaught.core.encoder_file import canonical_source
+from untaught.core.extensions import BACKBONES, canonical_name, names_a_file, source_digest
 from untaught.core.layout import worker_counts
 from untaught.core.method import Method
 from untaught.core.optim.settings import USUAL_SETTINGS
-from untaught.core.registry import canonical_name, load_method, source_digest
+from untaught.core.pretrained import Pretrained
+from untaught.core.registry import load_method
 from untaught.core.rehearsal import Findings, rehearse
 from untaught.core.run_folder import RunFolder
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.executors import default_executor
 from untaught.data_pipeline.index import Index, index_folder
 from untaught.data_pipeline.reader import read_picture
-from untaught.data_pipeline.views import SMALL_IMAGE_SIZE
+from untaught.data_pipeline.views import SMALL_IMAGE_SIZE, View
 from untaught.launch.origin import check_origin, open_origin, split_origin
 from untaught.launch.overrides import NAMED, merge
 
@@ -68,15 +73,28 @@ def _resolve(
     _check(config, index)
     own = method.Config.parse(config.method.model_extra or {}, prefix="method.")
     config = config.but(method={"name": config.method.name, **own.model_dump(mode="json")})
-    findings = rehearse(config, index, defaults.get("views", {}), asked.get("views", {}))
+    if is_plugin(config.backbone.name):
+        config = config.but(backbone_source=source_digest(BACKBONES.load(config.backbone.name)))
+    started = origin or (saved is not None and saved_steps(folder))  # then --init's weights need not exist any more
+    findings = rehearse(
+        config.but(init=None) if started else config, index, defaults.get("views", {}), asked.get("views", {})
+    )
     # A view of the run's own size stays one, if these settings are used again with another --image-size.
     views = [view.but(size=None) if view.size == config.image_size else view for view in findings.views]
     config = config.but(views={view.name: view.model_dump(mode="json") for view in views})
     if saved is not None:
-        _refuse_changes(folder, saved, config.model_dump(mode="json"))
+        _refuse_changes(folder, _with_later_settings(saved, method), config.model_dump(mode="json"))
     if origin:
         check_origin(config, findings, *origin)
     return config, index, findings
+
+
+def _with_later_settings(saved: Mapping[str, Any], method: type[Method]) -> dict[str, Any]:
+    """A setting that did not exist when the run was saved has its default there."""
+    config = RunConfig.parse(saved)
+    own = method.Config.parse(config.method.model_extra or {}, prefix="method.").model_dump(mode="json")
+    views = {name: View.parse(view).model_dump(mode="json") for name, view in config.views.items()}
+    return {**config.model_dump(mode="json"), "method": {"name": config.method.name, **own}, "views": views}
 
 
 def _without_layout(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,10 +125,19 @@ def _canonical(asked: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(asked.get(key, {}), Mapping):
             raise UserError(f"Bad setting {key}={asked[key]!r}: it is a group of settings, as in {key}.NAME=VALUE.")
     asked = merge(asked, {"data": str(Path(asked["data"]).expanduser().resolve())})
-    for key, tidy in (("method", canonical_name), ("backbone", str), ("optimizer", str.lower)):
+    for key, tidy in (("method", canonical_name), ("backbone", _backbone_name), ("optimizer", str.lower)):
         if "name" in asked.get(key, {}):
             asked[key]["name"] = tidy(str(asked[key]["name"]))
+    if asked.get("init") and asked.get("origin"):
+        raise UserError("Give --init or --from, not both: --from takes its weights from the other run.")
+    for owner, key in ((asked, "init"), (asked.get("method", {}), "teacher")):
+        if isinstance(owner.get(key), str):
+            owner[key] = canonical_source(owner[key])
     return asked
+
+
+def _backbone_name(name: str) -> str:
+    return canonical_name(name) if names_a_file(name) else name.removeprefix("timm/")
 
 
 def _index(config: RunConfig) -> Index:
@@ -122,17 +149,32 @@ def _new_run(asked: dict[str, Any], index: Index | None) -> tuple[dict[str, Any]
     method = load_method(name)
     # The paper's recipe first, to have the user's values checked before they choose the real defaults.
     draft = RunConfig.parse(merge(_recipe(name, method, small=False), asked))
+    pretrained = _as_pretrained(draft, asked)
     index = index or _index(draft)
     image_size = draft.image_size if "image_size" in asked else _image_size(index, draft.image_size)
     defaults = _recipe(name, method, small=image_size <= SMALL_IMAGE_SIZE)
+    defaults = merge(defaults, pretrained)
+    if method.recipe.vit and issubclass(examine(merge(defaults, asked)["backbone"]["name"])[0], VisionTransformer):
+        defaults = merge(defaults, method.recipe.vit)
     _follow_optimizer(defaults, asked)
     batch_size = _batch_size(defaults["batch_size"], len(index), 1 if draft.most_workers else draft.workers)
     return merge(defaults, {"image_size": image_size, "batch_size": batch_size}), index
 
 
+def _as_pretrained(draft: RunConfig, asked: Mapping[str, Any]) -> dict[str, Any]:
+    """`--init` brings its own architecture and normalisation, in the place of the recipe's."""
+    if not draft.init:
+        return {}
+    defaults = merge({"backbone.small_stem": False}, Pretrained(draft.init).defaults())
+    theirs, named = defaults["backbone"].get("name", ""), asked.get("backbone", {}).get("name")
+    if not named and names_a_file(theirs):
+        raise UserError(f"--init {draft.init} is built by code in {theirs}. If you trust it, name it with --backbone.")
+    return defaults
+
+
 def _recipe(name: str, method: type[Method], small: bool) -> dict[str, Any]:
     recipe = method.recipe
-    paper = {**recipe.model_dump(exclude={"small", "epochs"}), "method": name, "recipe_epochs": recipe.epochs}
+    paper = {**recipe.model_dump(exclude={"small", "vit", "epochs"}), "method": name, "recipe_epochs": recipe.epochs}
     variant = merge({"backbone.small_stem": True}, recipe.small) if small else {}
     defaults = merge(paper, variant, {"loader": default_executor()})
     return merge(defaults, {"epochs": defaults["recipe_epochs"]})

@@ -24,6 +24,8 @@ def pretrain(
     precision: str | None = None,
     seed: int | None = None,
     limit: int | None = None,
+    init: str | Path | None = None,
+    teacher: str | Path | None = None,
     from_: str | Path | None = None,
     time_limit: str | None = None,
     detach: bool = False,
@@ -40,7 +42,9 @@ def pretrain(
     `config.yaml`, as `{"method.temperature": 0.2}` or `["method.temperature=0.2"]`. Returns the run's folder,
     its encoder's file and its last metrics.
     """
-    asked = _gather({**locals(), "origin": from_}, "out", "quiet", "detach", "from_")
+    asked = _gather(
+        {**locals(), "origin": from_, "method.teacher": teacher}, "out", "quiet", "detach", "from_", "teacher"
+    )
     if detach:
         from untaught.launch.detach import submit
 
@@ -58,12 +62,14 @@ def evaluate(
     *,
     train: str | Path,
     test: str | Path,
+    epochs: float | None = None,
     k: int = 20,
     temperature: float = 0.07,
     limit: int | None = None,
     seed: int = 0,
     precision: str = "auto",
     method: str | None = None,
+    backbone: str | None = None,
     set: Overrides | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
@@ -124,6 +130,26 @@ def methods() -> list[dict[str, Any]]:
     from untaught.core.registry import describe_methods
 
     return describe_methods()
+
+
+def new_method(name: str, *, out: str | Path | None = None) -> dict[str, Any]:
+    """Writes an installable package with a working method and its test, into `out` or a folder called `name`."""
+    from untaught.launch.scaffold import write_package
+
+    return write_package(name, out)
+
+
+def check_method(
+    *names: str, backbone: str | None = None, teacher: str | Path | None = None, set: Overrides | None = None
+) -> list[dict[str, Any]]:
+    """Checks methods for the usual mistakes, on generated images. Returns each one's `method`, `ok` and `checks`.
+
+    If any fails, it raises `CheckFailed`, an AssertionError that says what to change; so a test is this one call.
+    """
+    asked = _gather({"backbone": backbone, "method.teacher": teacher, "set": set})
+    from untaught.launch.checking import run_checks
+
+    return run_checks(names, asked)
 
 
 def _gather(arguments: Mapping[str, Any], *others: str) -> dict[str, Any]:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from untaught.core.checkpoint import open_checkpoint
 from untaught.core.config import Layout, RunConfig, seconds
+from untaught.core.extensions import receive_files
 from untaught.core.hardware import tuned_process
 from untaught.core.run_folder import RunFolder
 from untaught.core.storage import write_text
@@ -36,6 +37,7 @@ class Assignment(Settings):
     layout: Layout
     step: int | None = None  # of the checkpoint to start from
     parameters: int = 0
+    files: dict[str, str] = {}  # users' code that is not installed
 
     @property
     def folder(self) -> RunFolder:
@@ -45,6 +47,7 @@ class Assignment(Settings):
 def work(assignment: Assignment, stop: threading.Event, rank: int = 0, gpu: int = 0, **rendezvous: Any) -> None:
     """`rendezvous` says where to meet the others, in the terms of `init_process_group`."""
     folder, step = assignment.folder, assignment.step
+    receive_files(assignment.files)
     with _joined(assignment.layout, rank, gpu, rendezvous) as world:
         log.info(
             "Worker %d of %d is process %d, on %s, from step %d", rank, world.size, os.getpid(), world.device, step or 0

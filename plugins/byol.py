@@ -5,19 +5,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from untaught.core import (
-    ASYMMETRIC,
-    Backbones,
-    Batch,
-    Data,
-    Method,
-    Optimizer,
-    Recipe,
-    Settings,
-    Step,
-    Teacher,
-    mlp,
-)
+from untaught.core import ASYMMETRIC, Backbones, Batch, Data, Method, Optimizer, Recipe, Settings, Step, Teacher, mlp
 
 
 class BYOL(Method):
@@ -34,7 +22,7 @@ class BYOL(Method):
         small={
             "backbone": "resnet18",
             "optimizer": {"lr": 2.0, "weight_decay": 1e-5},
-            "method": {"hidden": 1024},
+            "method": {"hidden": 1024, "momentum": 0.9},
             "views": {"crop": (0.25, 1), "blur": 0},
         },
     )

@@ -1,9 +1,9 @@
 """DINO (Caron et al., 2021): every crop predicts the centred, sharpened output of a teacher on the global crops.
 
-b is the examples, V all crops, G the global ones, K the prototypes.
+b is the examples, V all crops, d the projection's width, K the prototypes.
 """
 
-from itertools import groupby
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -19,20 +19,35 @@ from untaught.core import (
     Loss,
     Method,
     Optimizer,
+    Prototypes,
     Recipe,
     Rule,
     Settings,
     Step,
     Teacher,
+    by_example,
+    cross_view_entropy,
+    join_by_size,
     mlp,
+    sinkhorn,
+    soft_assign,
 )
 
 
-class Prototypes(nn.Linear):
-    """A weight-normalised layer with its gain fixed at 1, on normalised input."""
+def projector(width: int, config: Any) -> nn.Sequential:
+    layers = mlp(width, config.hidden, config.hidden, config.dim, norm=False, activation=nn.GELU)
+    return layers.apply(init_weights_vit_timm)
 
-    def forward(self, z: Tensor) -> Tensor:
-        return F.linear(F.normalize(z, dim=-1), F.normalize(self.weight))
+
+class Head(nn.Module):
+    """A second head like DINO's own, for the methods that also distil patches."""
+
+    def __init__(self, width: int, config: Any) -> None:
+        super().__init__()
+        self.projector = projector(width, config)
+        self.prototypes = Prototypes(config.prototypes, config.dim, config.learn_gain)
+        self.teacher = Teacher(self.projector, config.momentum, final_momentum=1.0)
+        self.teacher_prototypes = Teacher(self.prototypes, config.momentum, final_momentum=1.0)
 
 
 class DINO(Method):
@@ -40,7 +55,10 @@ class DINO(Method):
         prototypes: PositiveInt = 65536
         hidden: PositiveInt = 2048
         dim: PositiveInt = 256
+        learn_gain: bool = False  # of each prototype
+        drop_path: float = Field(0.1, ge=0, lt=1)
         momentum: float = Field(0.996, ge=0, le=1)  # rises to 1
+        centring: Literal["average", "sinkhorn"] = "average"
         centre_momentum: float = Field(0.9, ge=0, le=1)
         student_temperature: PositiveFloat = 0.1
         teacher_temperature: PositiveFloat = 0.04
@@ -60,52 +78,54 @@ class DINO(Method):
         small={
             "backbone": "vit_tiny_patch16_224",
             "optimizer": {"lr": 2e-3},
-            "method": {"prototypes": 1024, "hidden": 512, "momentum": 0.98},
-            "views": {"blur": 0, "local": {"count": 4, "crop": (0.15, 0.4)}},
+            "method": {"prototypes": 1024, "hidden": 512, "momentum": 0.9},
+            "views": {"blur": 0, "local": {"count": 2, "crop": (0.15, 0.4)}},
         },
     )  # fmt: skip
+    needs_vit, local_crops, local_area = False, 8, 0.4
+
     centre: Tensor
 
     def __init__(self, config: Config, backbone: Backbones, data: Data) -> None:
         super().__init__(config, backbone, data)
-        self.backbone = backbone(drop_path=0.1)
-        widths = (self.backbone.width, config.hidden, config.hidden, config.dim)
-        self.projector = mlp(*widths, norm=False, activation=nn.GELU)
-        self.projector.apply(init_weights_vit_timm)
-        self.prototypes = Prototypes(config.dim, config.prototypes, bias=False)
+        self.separable = type(self).separable and config.centring == "average"
+        self.backbone = backbone(vit=self.needs_vit, drop_path=config.drop_path)
+        self.projector = projector(self.backbone.width, config)
+        self.prototypes = Prototypes(config.prototypes, config.dim, config.learn_gain)
         self.teacher = Teacher(nn.Sequential(self.backbone, self.projector), config.momentum, final_momentum=1.0)
         self.teacher_prototypes = Teacher(self.prototypes, config.momentum, final_momentum=1.0)
         self.register_buffer("centre", torch.zeros(config.prototypes))
-        stride = max(self.backbone.patch_size, 4)
-        local_size = max(round(data.image_size * 96 / 224 / stride + 0.1), 1) * stride
+        local = ASYMMETRIC[0].but(name="local", count=self.local_crops, crop=(0.05, self.local_area), blur=0.5)
         self.views = (
-            ASYMMETRIC[0].but(name="global1", crop=(0.4, 1)),
-            ASYMMETRIC[1].but(name="global2", crop=(0.4, 1)),
-            ASYMMETRIC[0].but(name="local", count=8, size=local_size, crop=(0.05, 0.4), blur=0.5),
+            ASYMMETRIC[0].but(name="global1", crop=(self.local_area, 1)),
+            ASYMMETRIC[1].but(name="global2", crop=(self.local_area, 1)),
+            local.but(size=self.backbone.fit(data.image_size * 96 / 224)),
         )
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        by_size = [torch.cat(list(crops)) for _, crops in groupby(batch.views, key=lambda x: x.shape)]
-        s = self.projector(torch.cat([self.backbone(x) for x in by_size]))
+        s = self.projector(torch.cat([self.backbone(x) for x in join_by_size(batch.views)]))
         t = self.teacher(torch.cat(batch.views[:2]))
-        return {name: z.unflatten(0, (-1, len(batch))).transpose(0, 1) for name, z in (("s", s), ("t", t))}
+        return {"s": by_example(s, len(batch)), "t": by_example(t, len(batch))}
 
     def loss(self, out: dict[str, Tensor], step: Step) -> Loss:
         """Equation 3, as a mean over the pairs of different crops."""
-        c = self.config
-        t = self.teacher_prototypes(out["t"])  # [b, G, K]
+        value = cross_view_entropy(*self.distil(out["s"], out["t"], self, self.centre, step))
+        return Loss(value, means={"centre": self.teacher_prototypes() @ F.normalize(out["t"], dim=-1).mean((0, 1))})
+
+    def distil(self, s: Tensor, t: Tensor, head: Any, centre: Tensor, step: Step) -> tuple[Tensor, Tensor, Tensor]:
+        """From projections [..., d] to the queries, keys and targets of a `soft_cross_entropy`."""
+        c, keys, teacher_keys = self.config, head.prototypes(), head.teacher_prototypes()
         temperature = step.ramp(c.first_teacher_temperature, c.teacher_temperature, c.temperature_warmup_epochs)
-        p_t = ((t - self.centre) / temperature).softmax(-1)
-        log_p_s = (self.prototypes(out["s"]) / c.student_temperature).log_softmax(-1)  # [b, V, K]
-        pairs = -(p_t @ log_p_s.mT).mean(0)  # [G, V]
-        return Loss((pairs.sum() - pairs.diagonal().sum()) / (pairs.numel() - len(pairs)), means={"t": t.mean((0, 1))})
+        s, t = F.normalize(s, dim=-1) / c.student_temperature, F.normalize(t, dim=-1) / temperature
+        bias = sinkhorn(t.flatten(0, -2), teacher_keys, step) if c.centring == "sinkhorn" else -centre / temperature
+        return s, keys, soft_assign(t, teacher_keys, bias, keys)
 
     def update(self, stats: dict[str, Tensor], step: Step) -> None:
-        self.centre.lerp_(stats["t"], 1 - self.config.centre_momentum)
+        self.centre.lerp_(stats["centre"], 1 - self.config.centre_momentum)
 
     def rules(self) -> list[Rule]:
-        frozen = self.config.frozen_prototype_epochs
-        return [Rule(self.prototypes, active=lambda clock: clock.index >= clock.steps(frozen))]
+        layers, frozen = [m for m in self.modules() if isinstance(m, Prototypes)], self.config.frozen_prototype_epochs
+        return [Rule(layers, active=lambda clock: clock.index >= clock.steps(frozen))]
 
     def encoder(self) -> nn.Module:
         return self.teacher.network.get_submodule("0")

@@ -9,7 +9,7 @@ from timm.layers import build_sincos2d_pos_embed
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
-from untaught.core import Backbones, Batch, Data, Method, Optimizer, Recipe, Settings, Step, View
+from untaught.core import Backbones, Batch, Data, Method, Optimizer, Recipe, Settings, Step, View, random_order
 
 
 class MAE(Method):
@@ -47,8 +47,7 @@ class MAE(Method):
         blocks = [Block(width, config.decoder_heads, qkv_bias=True) for _ in range(config.decoder_depth)]
         self.decoder = nn.Sequential(*blocks, nn.LayerNorm(width, eps=1e-6), nn.Linear(width, data.channels * p * p))
         self.register_buffer("decoder_positions", build_sincos2d_pos_embed(grid, width), persistent=False)
-        vit.pos_embed.requires_grad_(False).zero_()
-        vit.pos_embed[0, -grid[0] * grid[1] :] = build_sincos2d_pos_embed(grid, vit.embed_dim)
+        self.backbone.fix_positions()
         for layer in self.modules():
             if isinstance(layer, nn.Linear) or layer is vit.patch_embed.proj:
                 nn.init.xavier_uniform_(layer.weight.view(len(layer.weight), -1))
@@ -60,7 +59,7 @@ class MAE(Method):
         (images,), p = batch.views, self.backbone.patch_size
         patches = images.unfold(2, p, p).unfold(3, p, p).permute(0, 2, 3, 4, 5, 1).flatten(3).flatten(1, 2)
         b, L = patches.shape[:2]
-        shuffled = batch.uniform("mask", L).argsort(dim=1, stable=True)
+        shuffled = random_order(batch, "mask", L)
         kept = max(int(L * (1 - self.config.mask_ratio)), 1)
         keep, masked = shuffled[:, :kept], shuffled[:, kept:]
 

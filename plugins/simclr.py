@@ -6,21 +6,9 @@ b is this worker's examples, B the global batch, d the projection's width.
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 
-from untaught.core import (
-    STRONG,
-    Backbones,
-    Batch,
-    Data,
-    Method,
-    Optimizer,
-    Recipe,
-    Settings,
-    Step,
-    info_nce,
-    mlp,
-)
+from untaught.core import STRONG, Backbones, Batch, Data, Method, Optimizer, Recipe, Settings, Step, info_nce, mlp
 
 
 class SimCLR(Method):
@@ -53,9 +41,8 @@ class SimCLR(Method):
     def __init__(self, config: Config, backbone: Backbones, data: Data) -> None:
         super().__init__(config, backbone, data)
         self.backbone = backbone()
-        last_norm = nn.BatchNorm1d(config.dim)
-        last_norm.bias.requires_grad_(False)  # the reference has no shift here
-        self.projector = mlp(self.backbone.width, config.hidden, config.dim, last_bias=False).append(last_norm)
+        self.projector = mlp(self.backbone.width, config.hidden, config.dim, last_norm="affine")
+        self.projector[-1].bias.requires_grad_(False)  # the reference has no shift here
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         return {"z": torch.stack([self.projector(self.backbone(x)) for x in batch.views], 1)}

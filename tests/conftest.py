@@ -47,3 +47,9 @@ def executor(request):
     if request.param == "dali":
         pytest.importorskip("nvidia.dali")
     return request.param
+
+
+@pytest.fixture
+def lightly(monkeypatch):
+    monkeypatch.setenv("LIGHTLY_DID_VERSION_CHECK", "True")  # or importing it calls its maker's server
+    return pytest.importorskip("lightly.loss")

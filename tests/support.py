@@ -9,16 +9,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from layouts import build_trainer
 
 from untaught.core.checkpoint import open_checkpoint
 from untaught.core.run_folder import RunFolder
 from untaught.core.world import World
 from untaught.launch import pretrain
+from untaught.launch.checking import TINY_VIT
 from untaught.launch.overrides import merge
+from untaught.launch.tracing import build_trainer
 
 UNTAUGHT = [sys.executable, "-m", "untaught.launch"]
-TINY_VIT = {"name": "vit_tiny_patch16_224", "embed_dim": 24, "depth": 2, "num_heads": 2, "patch_size": 4}
 QUICK = {
     "backbone": "convnet_tiny",
     "batch_size": 16,
@@ -35,21 +35,27 @@ def custom(name):
     return f"{Path(__file__).with_name('custom_methods.py')}:{name}"
 
 
-# Every built-in method, and the test methods that stretch the contract further, at a size for tests.
+# One method for each way to use the contract, at a size for tests. `test_check_method.py` takes all the others.
 METHODS = {
     "simclr": {"method": {"name": "simclr", "hidden": 32, "dim": 8}},
     "byol": {"method": {"name": "byol", "hidden": 32, "dim": 8}},
     "mocov2": {"method": {"name": "mocov2", "hidden": 32, "dim": 8, "queue": 40, "norm_group": 4}},
     "dino": {"method": {"name": "dino", "hidden": 32, "dim": 8, "prototypes": 16}, "backbone": TINY_VIT},
     "mae": {"method": {"name": "mae", "decoder_width": 16, "decoder_depth": 1}, "backbone": TINY_VIT},
-    "dinov2": {"method": custom("TinyDINOv2"), "backbone": TINY_VIT},
-    "deepcluster": {"method": custom("TinyDeepCluster"), "limit": 40},
-    "cmc": {"method": custom("TinyCMC")},
+    "dinov2": {
+        "method": {"name": "dinov2", "hidden": 16, "dim": 8, "prototypes": 12, "koleo_group": 8, "drop_path": 0.3},
+        "backbone": TINY_VIT,
+        "optimizer": "sgd",
+        "method.centring": "sinkhorn",
+        "method.shared_head": False,
+    },
+    "deepcluster": {"method": {"name": "deepcluster", "pca_dim": 4}, "limit": 40, "optimizer.lr": 0.01},
+    "cmc": {"method": {"name": "cmc", "dim": 8, "negatives": 20}},
 }
 
 
 def settings(method="simclr", **more):
-    return merge(QUICK, METHODS.get(method, {"method": method}), more)
+    return merge(QUICK, METHODS[method] if method in [*METHODS] else {"method": method}, more)
 
 
 def train(data, out, method="simclr", **more):
@@ -86,6 +92,13 @@ def contents(run, step):
 
 def assert_identical(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def assert_same(ours, theirs, *inputs):
+    """Two losses, and their gradients."""
+    torch.testing.assert_close(ours, theirs.to(ours).reshape(ours.shape), rtol=2e-5, atol=2e-6)
+    for a, b in zip(*(torch.autograd.grad(value, inputs, retain_graph=True) for value in (ours, theirs)), strict=True):
+        assert (a - b).norm() < 1e-4 * b.norm()
 
 
 def metrics(out):

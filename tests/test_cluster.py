@@ -77,7 +77,18 @@ def test_what_a_cluster_lacks_is_said_before_the_start(head, images, tmp_path):
 def test_a_run_grows_with_the_cluster_and_survives_losing_a_node(head, add_node, images, tmp_path):
     out, shown = tmp_path / "run", tmp_path / "shown"
     settings = {"address": ADDRESS, "workers": "1:3", "max_steps": 10**6, "checkpoint_every": 10}
-    process = head.start(pretrain_command(images, out, custom("Slow"), **settings), shown.open("w"))
+    # The method's file is on a disk that only the command sees.
+    (private := tmp_path / "private").mkdir()
+    hide = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs none "$1" && cp "$2" "$1/m.py" && shift 2 && exec "$@"',
+        "sh",
+    ]
+    command = pretrain_command(images, out, f"{private}/m.py:Slow", **settings)
+    process = head.start([*hide, private, custom("Slow").rpartition(":")[0], *command], shown.open("w"))
 
     def trains_on(*counts):
         text = shown.read_text()

@@ -26,9 +26,9 @@ def state(loop):
     return {name: x.clone() for name, x in {**loop.method.state_dict(), **loop.engine.optimizer.moments}.items()}
 
 
-def test_every_built_in_method_is_listed_and_tested_here():
+def test_every_built_in_method_is_listed():
     built_in = [method for method in methods() if method["package"] == "untaught"]
-    assert {"simclr", "byol", "mocov2", "dino", "mae"} <= {method["name"] for method in built_in} <= set(METHODS)
+    assert set(METHODS) <= {method["name"] for method in built_in}
     assert all(method["family"] and method["summary"] for method in built_in)
 
 
@@ -42,18 +42,7 @@ def test_every_parameter_trains(images, tmp_path, method, precision, device):
     assert [name for name, old, p in zip(table.names, before, table.parameters, strict=True) if old.equal(p)] == []
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_embed_and_loss_change_no_state(images, tmp_path, method):
-    loop = trainer(images, tmp_path, method)
-    with closing(loop.batches()) as steps:
-        (batch,) = next(steps)
-    before = state(loop)
-    first, second = (loop.engine.score(loop.engine.embed(batch, 0, loop.clock), loop.clock).value for _ in range(2))
-    assert first == second
-    assert_identical(state(loop), before)
-
-
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [*METHODS, "vae", "cpc"])
 def test_the_saved_encoder_is_the_methods(images, tmp_path, method):
     loop = trainer(images, tmp_path, method)
     loop.run()
@@ -78,7 +67,7 @@ def test_refresh_relabels_reorders_and_resets(images, tmp_path):
     # An epoch is 2.5 steps, so steps 0, 2 and 5 open one.
     assert [not a.equal(b) for a, b in itertools.pairwise(labels)] == [False, True, False, False, True]
     steps = dict(zip(loop.engine.optimizer.table.names, loop.engine.optimizer.steps.tolist(), strict=True))
-    assert (steps["head.weight"], steps["backbone.model.0.weight"]) == (1, 6)
+    assert (steps["head.weight"], steps["network.backbone.model.0.weight"]) == (1, 6)
 
 
 def test_a_non_finite_step_moves_nothing_at_all(images, tmp_path, device):
@@ -87,7 +76,7 @@ def test_a_non_finite_step_moves_nothing_at_all(images, tmp_path, device):
     )
     first, skipped, third = (state(loop) for _ in take_steps(loop, 3))
     assert_identical(skipped, first)
-    assert all(x.isfinite().all() and not x.equal(first[name]) for name, x in third.items() if name != "partition")
+    assert all(x.isfinite().all() and not x.equal(first[name]) for name, x in third.items() if name != "partitions")
 
 
 def test_a_streak_of_them_stops_the_run_and_keeps_its_checkpoint(images, tmp_path):

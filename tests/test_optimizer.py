@@ -86,6 +86,33 @@ def test_lars_follows_its_formula(build, lr_in_momentum, clip):
     assert_same_weights(model, weights)
 
 
+def test_larc_follows_its_formula_through_a_drop(build):
+    settings = {**BASE, "trust": 0.5, "larc": True, "decay_vectors": True, "schedule": "steps", "drops": [0.5]}
+    model, step = build(Optimizer(name="lars", **settings))
+    weights = [p.detach().cpu().double() for p in model.parameters()]
+    velocities = [torch.zeros_like(w) for w in weights]
+    for index in range(5):
+        step(index, grads := random_grads(model))
+        for w, g, v in zip(weights, grads, velocities, strict=True):
+            ratio = 0.5 * w.norm() / (g.norm() + 0.05 * w.norm()) if w.norm() > 0 else 1
+            w.sub_((0.1 if index < 3 else 0.01) * v.mul_(0.9).add_(ratio * (g + 0.05 * w)))
+    assert_same_weights(model, weights)
+
+
+def test_nesterov_is_pytorchs_with_a_layer_that_has_no_momentum(build):
+    settings = Optimizer(name="sgd", **BASE, schedule="constant", nesterov=True, decay_vectors=True)
+    model, step = build(settings, lambda model: [Rule(model[0], momentum=False)])
+    weights = list(copy.deepcopy(model).cpu().double().parameters())
+    groups = [{"params": weights[:2]}, {"params": weights[2:], "momentum": 0.9, "nesterov": True}]
+    reference = torch.optim.SGD(groups, lr=0.1, weight_decay=0.05)
+    for index in range(5):
+        step(index, grads := random_grads(model))
+        for w, grad in zip(weights, grads, strict=True):
+            w.grad = grad
+        reference.step()
+    assert_same_weights(model, weights)
+
+
 def test_lamb_is_timms(build):
     model, step = build(Optimizer(name="lamb", **BASE, schedule="constant"))
     weights = list(copy.deepcopy(model).cpu().double().parameters())
@@ -170,5 +197,7 @@ def test_rules_combine():
         Rule(model[2].weight, constant_lr=True, clip_alone=True),
     ]
     table = SegmentTable(model, Optimizer(name="sgd", **BASE), rules)
-    torch.testing.assert_close(table.rates(clock(3)), torch.tensor([[0.1, 0.3, 0.2], [0.05, 0, 0.05], [1, 1, 1]]))
+    torch.testing.assert_close(
+        table.rates(clock(3)), torch.tensor([[0.1, 0.3, 0.2], [0.05, 0, 0.05], [1, 1, 1], [0.9] * 3])
+    )
     assert table.clip_groups[0] == table.clip_groups[1] != table.clip_groups[2]

@@ -47,7 +47,7 @@ class FlatOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         settings, weights, grads = self.settings, self.flat, self.flat.grad
-        lr, decay, active = self._rates
+        lr, decay, active, momentum = self._rates
         products = self._products(grads)
         squares = torch.where(active > 0, products[0], 0)
         self.grad_norm = squares.sum().sqrt()
@@ -71,8 +71,8 @@ class FlatOptimizer(torch.optim.Optimizer):
             scale = self._trust_ratio(products, clip, decay, settings.trust)
         if settings.lr_in_momentum:
             scale, lr = scale * lr, torch.ones_like(lr)
-        table = torch.stack([active, scale * clip, scale * decay, lr], 1)
-        self.kernels.momentum(weights, grads, self.moments["velocity"], table, settings.momentum)
+        table = torch.stack([active, scale * clip, scale * decay, lr, momentum], 1)
+        self.kernels.momentum(weights, grads, self.moments["velocity"], table, settings.nesterov)
 
     def _products(self, x: Tensor | None) -> tuple[Tensor, ...]:
         """Whole tensors' x·x, x·w and w·w, although shards cut across tensors."""
@@ -82,6 +82,8 @@ class FlatOptimizer(torch.optim.Optimizer):
     def _trust_ratio(self, products: Sequence[Tensor], scale: Tensor | int, decay: Tensor, trust: float = 1) -> Tensor:
         """trust · |w| / |scale · x + decay · w|."""
         x_x, x_weight, weight_weight = products
+        if self.settings.larc:
+            x_weight = (x_x * weight_weight).sqrt()
         update_update = scale**2 * x_x + 2 * scale * decay * x_weight + decay**2 * weight_weight
         adapt = self._adapted & (weight_weight > 0) & (update_update > 0)
         return torch.where(adapt, trust * (weight_weight / update_update).sqrt(), 1)

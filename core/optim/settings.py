@@ -9,6 +9,7 @@ from untaught.core.clock import Clock
 from untaught.data_pipeline.settings import Settings
 
 BASE_BATCH = 256
+Share = Annotated[float, Field(gt=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 # One optimizer's rate and decay mean nothing to another, so choosing another than the recipe's starts here.
@@ -26,7 +27,9 @@ class Optimizer(Settings):
     lr: NonNegativeFloat  # the peak, at a batch of 256
     lr_scaling: Literal["linear", "sqrt", "none"] = "linear"  # with the batch size
     warmup_epochs: NonNegativeFloat = 10.0
-    schedule: Literal["cosine", "constant"] = "cosine"
+    schedule: Literal["cosine", "constant", "steps"] = "cosine"
+    drops: tuple[Share, ...] = (0.6, 0.8)  # with "steps": the shares of the run at which the rate drops
+    drop_factor: Share = 0.1
     final_lr: NonNegativeFloat = 0.0
     weight_decay: NonNegativeFloat = 0.0
     final_weight_decay: NonNegativeFloat | None = None  # reached on a cosine
@@ -34,8 +37,10 @@ class Optimizer(Settings):
     clip_norm: NonNegativeFloat = 0.0  # 0 is off
     clip_each_tensor: bool = False
     momentum: Decay = 0.9  # LARS and SGD
+    nesterov: bool = False
     trust: PositiveFloat = 0.001  # LARS
     lr_in_momentum: bool = False  # SimCLR's form of LARS
+    larc: bool = False  # SwAV's: the trust ratio divides by |g| + decay·|w|
     betas: tuple[Decay, Decay] = (0.9, 0.999)  # AdamW and LAMB
     eps: PositiveFloat = 1e-8
 
@@ -52,6 +57,8 @@ class Optimizer(Settings):
         peak, warmup = self.peak_lr(clock.batch_size), clock.steps(self.warmup_epochs)
         if clock.index < warmup:
             return peak * (clock.index + 1) / warmup
+        if self.schedule == "steps":
+            return peak * self.drop_factor ** sum(clock.progress >= share for share in self.drops)
         return clock.cosine(peak, min(self.final_lr, peak), warmup) if self.schedule == "cosine" else peak
 
     def weight_decay_at(self, clock: Clock) -> float:

@@ -23,10 +23,10 @@ class TorchKernels:
             result[piece.segment] += torch.stack([a @ a, a @ w, w @ w])
         return result
 
-    def momentum(self, weights: Tensor, grads: Tensor, velocity: Tensor, table: Tensor, beta: float) -> None:
-        for (of_grad, of_weight, lr), (w, g, v) in self._active(table, weights, grads, velocity):
+    def momentum(self, weights: Tensor, grads: Tensor, velocity: Tensor, table: Tensor, nesterov: bool) -> None:
+        for (of_grad, of_weight, lr, beta), (w, g, v) in self._active(table, weights, grads, velocity):
             v.mul_(beta).add_(g, alpha=of_grad).add_(w, alpha=of_weight)
-            w.sub_(v, alpha=lr)
+            w.sub_((beta * v).add_(g, alpha=of_grad).add_(w, alpha=of_weight) if nesterov else v, alpha=lr)
 
     def adam(
         self,

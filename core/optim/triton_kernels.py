@@ -39,15 +39,18 @@ def momentum_kernel(
     grads: tl.tensor,
     velocity: tl.tensor,
     table: tl.tensor,
-    beta: tl.float32,
+    NESTEROV: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     segment, at, inside = _block(blocks, BLOCK)
-    row = table + 4 * segment
+    row = table + 5 * segment
     if tl.load(row) != 0:
-        w, g = tl.load(weights + at, inside), tl.load(grads + at, inside)
-        v = beta * tl.load(velocity + at, inside) + tl.load(row + 1) * g + tl.load(row + 2) * w
+        w, beta = tl.load(weights + at, inside), tl.load(row + 4)
+        u = tl.load(row + 1) * tl.load(grads + at, inside) + tl.load(row + 2) * w
+        v = beta * tl.load(velocity + at, inside) + u
         tl.store(velocity + at, v, inside)
+        if NESTEROV:
+            v = beta * v + u
         tl.store(weights + at, w - tl.load(row + 3) * v, inside)
 
 
@@ -103,8 +106,8 @@ class TritonKernels:
         # Not atomic additions, whose order would vary from run to run.
         return torch.segment_reduce(partial, "sum", lengths=self._blocks_per_segment, unsafe=True, initial=0)
 
-    def momentum(self, weights: Tensor, grads: Tensor, velocity: Tensor, table: Tensor, beta: float) -> None:
-        momentum_kernel[self._grid](self._blocks, weights, grads, velocity, table, beta, BLOCK)
+    def momentum(self, weights: Tensor, grads: Tensor, velocity: Tensor, table: Tensor, nesterov: bool) -> None:
+        momentum_kernel[self._grid](self._blocks, weights, grads, velocity, table, nesterov, BLOCK)
 
     def adam(
         self,

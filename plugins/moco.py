@@ -1,8 +1,8 @@
-"""MoCo v2 (Chen et al., 2020): a query picks out its key against a queue of earlier keys."""
+"""Momentum contrast with a queue, in its first two versions."""
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from untaught.core import (
@@ -18,39 +18,38 @@ from untaught.core import (
     Settings,
     Step,
     Teacher,
+    View,
     mlp,
     similarity_logsumexp,
 )
 
 
-class MoCoV2(Method):
+class MoCo(Method):
+    """MoCo (He et al., 2020): a query picks out its key against a queue of earlier keys."""
+
     class Config(Settings):
-        temperature: PositiveFloat = 0.2
+        temperature: PositiveFloat = 0.07
         momentum: float = Field(0.999, ge=0, le=1)
         queue: PositiveInt = 65536  # at most the size of the data set
         norm_group: PositiveInt = 32  # the paper's images per GPU
-        hidden: PositiveInt = 2048
+        hidden: NonNegativeInt = 0  # 0 is a single linear layer
         dim: PositiveInt = 128
 
     family = "contrastive"
     separable = True
     recipe = Recipe(
         epochs=200,
-        # The cosine moves every step; the reference moves it every epoch.
-        optimizer=Optimizer(name="sgd", lr=0.03, weight_decay=1e-4, decay_vectors=True, warmup_epochs=0),
-        small={
-            "backbone": "resnet18",
-            "optimizer": {"lr": 0.06},
-            "method": {"momentum": 0.99, "queue": 4096, "hidden": 512},
-            "views": {"blur": 0},
-        },
+        optimizer=Optimizer(
+            name="sgd", lr=0.03, weight_decay=1e-4, decay_vectors=True, warmup_epochs=0, schedule="steps"
+        ),
+        small={"backbone": "resnet18", "optimizer": {"lr": 0.06}, "method": {"momentum": 0.99, "queue": 4096}},
     )
-    views = (WEAK.but(name="query", crop=(0.2, 1)), WEAK.but(name="key", crop=(0.2, 1)))
+    views = tuple(View(name=name, crop=(0.2, 1), jitter=1, hue=0.4, greyscale=0.2) for name in ("query", "key"))
 
     def __init__(self, config: Config, backbone: Backbones, data: Data) -> None:
         super().__init__(config, backbone, data)
         self.backbone = backbone()
-        self.projector = mlp(self.backbone.width, config.hidden, config.dim, norm=False)
+        self.projector = mlp(self.backbone.width, *filter(None, [config.hidden]), config.dim, norm=False)
         self.teacher = Teacher(nn.Sequential(self.backbone, self.projector), config.momentum)
         self.queue = Queue(min(config.queue, data.size), config.dim)
 
@@ -71,3 +70,16 @@ class MoCoV2(Method):
 
     def update(self, stats: dict[str, Tensor], step: Step) -> None:
         self.queue.push(stats["k"])
+
+
+class MoCoV2(MoCo):
+    """MoCo v2 (Chen et al., 2020): MoCo with a hidden layer in its head, blur and a cosine schedule."""
+
+    class Config(MoCo.Config):
+        temperature: PositiveFloat = 0.2
+        hidden: NonNegativeInt = 2048
+
+    recipe = MoCo.recipe.but(
+        {"optimizer": {"schedule": "cosine"}, "small": {"method": {"hidden": 512}, "views": {"blur": 0}}}
+    )
+    views = (WEAK.but(name="query", crop=(0.2, 1)), WEAK.but(name="key", crop=(0.2, 1)))

@@ -1,0 +1,99 @@
+"""Linear probes on frozen features: a grid of learning rates, trained side by side by the engine."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from untaught.core.config import RunConfig
+from untaught.core.loop import Loop
+from untaught.core.method import Data, Method
+from untaught.core.optim.segments import Rule
+from untaught.core.step import Step
+from untaught.core.world import World
+from untaught.data_pipeline.batch import Batch
+from untaught.data_pipeline.loader import Request
+from untaught.data_pipeline.randomness import permutation
+
+RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # on standardised features
+_BATCH_SIZE, _FEWEST_STEPS, _HELD_OUT = 1024, 300, 0.1
+
+Score = Callable[[Tensor, Tensor], float]  # of logits [n, classes] against targets; higher is better
+
+
+def top_k(logits: Tensor, labels: Tensor, k: int = 1) -> float:
+    """In per cent."""
+    return 100 * int((logits.topk(min(k, logits.shape[1])).indices == labels[:, None]).sum()) / len(labels)
+
+
+class Probes(Method):
+    """Two layers for each rate: one that never sees the held-out rows, to choose by, and one that learns from all."""
+
+    separable = True
+
+    def __init__(self, width: int, classes: int, targets: Tensor, held_out: Tensor, seed: int) -> None:
+        nn.Module.__init__(self)
+        self.data, self.targets, self.held_out = Data(len(targets), 0, seed), targets, held_out
+        self.layers = nn.ParameterList(torch.zeros(2, classes, width + 1) for _ in RATES)
+
+    def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        logits = self.logits(batch.views[0], torch.stack(list(self.layers)))  # [rates, 2, classes, b]
+        return {"logits": logits.permute(3, 0, 1, 2), "rows": batch.index}
+
+    @staticmethod
+    def logits(features: Tensor, layers: Tensor) -> Tensor:
+        return layers @ F.pad(features, (0, 1), value=1).T
+
+    def loss(self, out: dict[str, Tensor], step: Step) -> Tensor:
+        logits, targets = out["logits"].permute(1, 2, 3, 0), self.targets[out["rows"]]
+        if targets.ndim == 1:
+            each = -logits.log_softmax(2).gather(2, targets.expand(len(RATES), 2, 1, -1))
+        else:  # several labels for each image, with -1 where one is not to be used
+            each = (F.softplus(logits) - logits * targets.T) * (targets.T >= 0)
+        choosing, final = each.sum((0, 2))
+        return (choosing * ~self.held_out[out["rows"]] + final).mean()
+
+    def rules(self) -> list[Rule]:
+        return [Rule(layer, lr_scale=rate, clip_alone=True) for layer, rate in zip(self.layers, RATES, strict=True)]
+
+
+class _Rows:
+    def __init__(self, features: Tensor) -> None:
+        self._features = features
+
+    def load(self, requests: Iterable[Request], ahead: int = 1) -> Generator[Batch, None, None]:
+        for rows, seeds in requests:
+            rows = rows.to(self._features.device, non_blocking=True)
+            yield Batch([self._features[rows]], rows, rows, rows, seeds)
+
+
+def linear_probe(
+    features: Tensor, targets: Tensor, classes: int, queries: Tensor, score: Score, epochs: float, seed: int
+) -> tuple[Tensor, dict[str, float]]:
+    """The queries' logits under the best rate, and that rate with its score on the held-out training rows.
+
+    `targets` are class numbers [n], or [n, classes] of 1, 0 and -1. Both sets of features are overwritten.
+    """
+    std, mean = torch.std_mean(features, 0)
+    for x in (features, queries):
+        x.sub_(mean).div_(std + 1e-6)
+    count, device = len(features), features.device
+    targets, held_out = targets.to(device), (permutation(count, seed, "held out") < _HELD_OUT * count).to(device)
+    probes, batch_size = Probes(features.shape[1], classes, targets, held_out, seed), min(_BATCH_SIZE, count)
+    settings = {
+        "max_steps": max(math.ceil(epochs * count / batch_size), _FEWEST_STEPS),
+        "optimizer": {"name": "sgd", "lr": 1, "lr_scaling": "none", "warmup_epochs": 0.05, "nesterov": True},
+        "method": {"name": "linear"},
+        "backbone": {"name": "none"},
+    }
+    unused = {"data": "", "image_size": 8, "loader": "torch", "recipe_epochs": 1}
+    config = RunConfig.parse({**settings, **unused, "seed": seed, "batch_size": batch_size, "precision": "fp32"})
+    with torch.enable_grad():
+        deque(Loop(probes, config, World(device=device), _Rows(features)).steps(), maxlen=0)
+    layers = [layer.detach() for layer in probes.layers]
+    scores = [score(probes.logits(features[held_out], layer[0]).T, targets[held_out]) for layer in layers]
+    best = max(range(len(RATES)), key=lambda number: (scores[number], -abs(number - len(RATES) // 2)))
+    return probes.logits(queries, layers[best][1]).T, {"lr": RATES[best], "held_out": scores[best]}

@@ -1,0 +1,65 @@
+"""The one training loop. `trainer.py` adds a run folder to it; probes and checks use it bare."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from untaught.core.config import RunConfig
+from untaught.core.engine import Engine
+from untaught.core.method import Method
+from untaught.core.world import World
+from untaught.data_pipeline.batch import Batch
+from untaught.data_pipeline.loader import Request
+from untaught.data_pipeline.order import Stream
+from untaught.data_pipeline.randomness import derive
+
+
+class Loads(Protocol):
+    def load(self, requests: Iterable[Request], ahead: int = 1) -> Generator[Batch, None, None]: ...
+
+
+class Loop:
+    def __init__(self, method: Method, config: RunConfig, world: World, loader: Loads, first_step: int = 0) -> None:
+        self.method, self.config, self.world = method, config, world
+        self.loader: Any = loader
+        self.clock = config.clock(len(method.order(0)), first_step)
+        self.engine = Engine(method, config, world)
+
+    def steps(self) -> Generator[dict[str, Tensor], None, None]:
+        """Trains, and yields each step's metrics once `clock` stands after it. Close it when done."""
+        with closing(self.batches()) as steps:
+            for batches in steps:
+                metrics = self.engine.train_step(batches, self.clock)
+                self.clock = replace(self.clock, index=self.clock.index + 1)
+                yield metrics
+
+    def batches(self) -> Generator[list[Batch], None, None]:
+        """Each step's micro-batches. Loading runs ahead, but never past a refresh, which may change the order."""
+        start, total = self.clock.index, self.clock.total
+        while start < total:
+            if self._refresh_due(start):
+                self.engine.refresh(replace(self.clock, index=start), self.loader)
+            micro_steps = self.engine.micro_steps
+            with closing(self.loader.load(self._requests(start), ahead=micro_steps + 1)) as loaded:
+                while batches := list(islice(loaded, micro_steps)):
+                    start += 1
+                    yield batches
+
+    def _refresh_due(self, step: int) -> bool:
+        return self.method.refresh_due(replace(self.clock, index=step))
+
+    def _requests(self, start: int) -> Iterator[Request]:
+        """This worker's part of every micro-step from `start` to the next refresh."""
+        stream, size = Stream(self.method.order, self.clock.epoch_size), self.config.batch_size
+        for step in range(start, self.clock.total):
+            if step > start and self._refresh_due(step):
+                return
+            rows = stream.take(step * size, size)
+            places = torch.arange(size).view(self.engine.micro_steps, self.world.size, -1)[:, self.world.rank]
+            for own in places:
+                yield Request(rows[own], derive(self.config.seed, "position", step * size + own))

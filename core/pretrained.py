@@ -1,0 +1,110 @@
+"""`--init`: pretrained weights into a method's backbones. They fit whole, or the run does not start."""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from safetensors import SafetensorError
+from timm.models import adapt_input_conv, vision_transformer
+from torch import Tensor, nn
+
+from untaught.core.architectures import first_convolution
+from untaught.core.backbones import Backbone
+from untaught.core.encoder_file import find_encoder, read_description, timm_name
+from untaught.core.storage import local_copy
+from untaught.data_pipeline.errors import UserError
+
+Weights = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """`--init` as the user gave it: a timm name, a run folder, an encoder's file or a plain state dict's."""
+
+    source: str
+
+    def defaults(self) -> dict[str, Any]:
+        """The settings that these weights were trained with, as far as they say."""
+        if (file := find_encoder(self.source)) is None:
+            name = timm_name(self.source)
+            data = timm.models.get_pretrained_cfg(name)
+            return {"backbone": {"name": name}, "normalisation": {"mean": data.mean, "std": data.std}}
+        if not (about := read_description(file)):
+            return {}
+        backbone = about.get("backbone") or about["config"]["backbone"]
+        if "patch_size" in about.get("arguments", {}):  # a small stem would choose it by the new run's image size
+            backbone = {**backbone, "patch_size": about["arguments"]["patch_size"]}
+        return {"backbone": backbone, "normalisation": about["normalisation"]}
+
+    @torch.no_grad()
+    def load_into(self, method: nn.Module) -> None:
+        """Teachers' copies get the weights too. On the meta device this only checks that they fit."""
+        backbones = [m for m in method.modules() if isinstance(m, Backbone) and m.number is not None]
+        with torch.device("cpu"):
+            sources, needed = self._read(), len({backbone.number for backbone in backbones})
+            if not needed or len(sources) not in (1, needed):
+                raise UserError(f"--init {self.source} holds {len(sources)} backbones, and this method has {needed}.")
+            for backbone in backbones:
+                weights = _adapted(dict(sources[(backbone.number or 0) % len(sources)]), backbone)
+                self._check(weights, backbone)
+                for name, tensor in backbone.model.state_dict().items():
+                    tensor.copy_(weights.get(name, tensor))
+
+    def _read(self) -> list[Weights]:
+        """One state dict for each backbone."""
+        if (file := find_encoder(self.source)) is None:
+            return [Backbone.download(timm_name(self.source)).model.state_dict()]
+        weights = _read_state_dict(file)
+        if not (about := read_description(file)):
+            return [weights]
+        prefixes = [f"{path}.model.".lstrip(".") for path in about.get("backbones", [""])]
+        return [{k.removeprefix(prefix): x for k, x in weights.items() if k.startswith(prefix)} for prefix in prefixes]
+
+    def _check(self, weights: Weights, backbone: Backbone) -> None:
+        here, there = (
+            {name: tuple(x.shape) for name, x in side.items() if not name.endswith("num_batches_tracked")}
+            for side in (backbone.model.state_dict(), weights)
+        )
+        if different := [name for name in {**here, **there} if here.get(name) != there.get(name)]:
+            examples = "; ".join(
+                f"{name} is {there.get(name, 'absent')} there and {here.get(name, 'absent')} here"
+                for name in different[:3]
+            )
+            raise UserError(
+                f"--init {self.source} does not fit {backbone.settings.name} as this method builds it: "
+                f"{len(different)} tensors differ ({examples}). Give the --backbone that the weights are for."
+            )
+
+
+def _read_state_dict(file: Path) -> Weights:
+    try:
+        with local_copy(file) as local:
+            weights = timm.models.load_state_dict(str(local), weights_only=True)
+        if not all(isinstance(x, Tensor) for x in weights.values()):
+            raise ValueError("it holds more than named tensors")
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, ValueError, AttributeError, LookupError):
+        raise UserError(
+            f"--init {file} is not a state dict. It must hold named tensors alone, from safetensors or torch.save."
+        ) from None
+    return weights
+
+
+def _adapted(weights: Weights, backbone: Backbone) -> Weights:
+    """Only what loses nothing: no classifier, positions for this image size, RGB filters for these channels."""
+    model = backbone.model
+    classifiers = getattr(model, "pretrained_cfg", {}).get("classifier") or ()
+    for layer in [classifiers] if isinstance(classifiers, str) else classifiers:
+        weights = {name: x for name, x in weights.items() if name not in (f"{layer}.weight", f"{layer}.bias")}
+    if not (first := first_convolution(model)) or (filters := weights.get(f"{first[0]}.weight")) is None:
+        return weights
+    if backbone.is_vit and filters.shape[2:] == first[1].weight.shape[2:]:
+        try:
+            weights = vision_transformer.checkpoint_filter_fn(weights, model)
+        except RuntimeError:  # positions of another layout, which the check then names
+            return weights
+    if filters.shape[1:2] == (3,) and first[1].in_channels != 3:
+        weights[f"{first[0]}.weight"] = adapt_input_conv(first[1].in_channels, filters)
+    return weights

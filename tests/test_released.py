@@ -1,0 +1,31 @@
+"""What earlier releases stored still opens. `released/VERSION` has runs of that release, stopped halfway."""
+
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import metrics
+
+from untaught.core import load_encoder
+from untaught.data_pipeline.synthetic import generate_images
+from untaught.launch import pretrain
+
+RUNS = sorted(config.parent for config in Path(__file__).with_name("released").glob("*/*/config.yaml"))
+THEIR_DATA = "/tmp/images"
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
+def test_its_encoder_gives_the_same_features_and_it_resumes_to_the_same_losses(run, tmp_path):
+    x = torch.linspace(0, 1, 2 * 3 * 16 * 16).view(2, 3, 16, 16)
+    torch.testing.assert_close(load_encoder(run)(x), load_file(run.parent / "features.safetensors")[run.name])
+
+    data, copy = generate_images(tmp_path / "images", 40, (16, 16)), shutil.copytree(run, tmp_path / "run")
+    (copy / "config.yaml").write_text((run / "config.yaml").read_text().replace(THEIR_DATA, str(data)))
+    index = pq.read_table(run / "index.parquet")
+    about = index.schema.metadata[b"untaught"].decode().replace(THEIR_DATA, str(data))
+    pq.write_table(index.replace_schema_metadata({"untaught": about}), copy / "index.parquet")
+    assert pretrain(data, out=copy, set="device=cpu")["step"] == 4
+    assert [row["loss"] for row in metrics(copy)] == pytest.approx([row["loss"] for row in metrics(run)], rel=2e-3)
