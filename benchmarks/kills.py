@@ -20,7 +20,7 @@ from untaught.core.config import RunConfig
 from untaught.core.run_folder import MetricsTail, RunFolder
 from untaught.core.state import own_stretches
 from untaught.core.trainer import Trainer
-from untaught.data_pipeline.index import Index
+from untaught.data_pipeline.index_files import load_index
 from untaught.launch.tracing import assemble, gradients, on_workers, relative_error, smooth
 
 KILLS, STEPS = 20, 160
@@ -44,7 +44,7 @@ def contents(folder, step):
 def restored(case, world):
     folder = RunFolder(Path(case["run"]))
     config = RunConfig.parse(folder.read_config()).but(workers=world.size, zero=case["zero"], micro_batch=None)
-    trainer = Trainer(folder, config, Index.load(folder.index), world, open_checkpoint(folder, case["step"]))
+    trainer = Trainer(folder, config, load_index(folder.index.open("rb")), world, open_checkpoint(folder, case["step"]))
     state = assemble(world, [(s.name, s.offset, s.values.clone()) for s in own_stretches(trainer.engine)])
     smooth(trainer.method)
     return state, gradients(trainer, steps=1)[0]

@@ -10,6 +10,7 @@ from untaught.core.config import RunConfig
 from untaught.core.method import Data, Method
 from untaught.core.pretrained import Pretrained
 from untaught.core.registry import load_method
+from untaught.data_pipeline.blocks import Blocks
 from untaught.data_pipeline.index import Index
 from untaught.data_pipeline.loader import Loader
 from untaught.data_pipeline.randomness import Key, derive
@@ -30,15 +31,9 @@ def seeded(seed: int, *keys: Key, device: torch.device | None = None) -> Iterato
 
 
 def describe_data(config: RunConfig, index: Index) -> Data:
-    return Data(
-        len(index),
-        config.image_size,
-        config.seed,
-        classes=index.classes,
-        labels=index.labels,
-        batch_size=config.batch_size,
-        normalisation=config.normalisation,
-    )
+    blocks = Blocks.of(index) if config.shuffle == "blocks" else None
+    about = (index.classes, index.labels, config.batch_size, config.normalisation, blocks)
+    return Data(len(index), config.image_size, config.seed, config.channels, *about)
 
 
 def build_method(config: RunConfig, data: Data, init: bool = False) -> Method:
@@ -54,5 +49,14 @@ def build_method(config: RunConfig, data: Data, init: bool = False) -> Method:
 
 def build_loader(config: RunConfig, index: Index, method: Method, device: torch.device) -> Loader:
     views = resolve_views(method.views, config.image_size, config.views)
-    resident = ResidentImages.if_small(len(index), config.image_size)
-    return Loader(index, views, config.normalisation, config.loader, device, config.loader_threads or 1, resident)
+    resident = ResidentImages.if_small(len(index), config.image_size) if config.channels in (1, 3) else None
+    return Loader(
+        index,
+        views,
+        config.normalisation,
+        config.loader,
+        device,
+        config.loader_threads or 1,
+        resident,
+        config.cache_size,
+    )

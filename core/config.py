@@ -9,12 +9,23 @@ from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, Positiv
 from untaught.core.backbones import BackboneSettings
 from untaught.core.clock import Clock
 from untaught.core.optim.settings import Optimizer
+from untaught.data_pipeline.cache import DEFAULT_SIZE, size_in_bytes
 from untaught.data_pipeline.executors import ExecutorName
-from untaught.data_pipeline.loader import Normalisation
+from untaught.data_pipeline.normalisation import Normalisation
 from untaught.data_pipeline.settings import Settings
 
 # Kept from the saved run unless given, and free to change.
-OPERATIONAL = ("loader", "tracking", "experiment", "log_every", "checkpoint_every", "keep_checkpoints", "keep_encoders")
+OPERATIONAL = (
+    "loader",
+    "tracking",
+    "experiment",
+    "log_every",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "keep_encoders",
+    "cache_size",
+    "max_bad_share",
+)
 
 
 def seconds(duration: str) -> float:
@@ -34,6 +45,7 @@ def _steps_or_duration(value: Any) -> int | str:
 
 
 Duration = Annotated[str, BeforeValidator(_duration)]
+Size = Annotated[str, BeforeValidator(lambda size: size_in_bytes(size) and size)]
 Interval = Annotated[int | str, BeforeValidator(_steps_or_duration)]
 
 
@@ -79,7 +91,9 @@ class MethodSettings(Settings):
 
 class RunConfig(Layout):
     format_version: Literal[1] = 1
-    data: str
+    data: str | list[str]
+    shuffle: Literal["full", "blocks"] = "full"
+    channels: PositiveInt = 3
     origin: str | None = None  # RUN@STEP, for a run that --from started
     init: str | None = None  # pretrained weights
     limit: PositiveInt | None = None
@@ -100,6 +114,8 @@ class RunConfig(Layout):
     views: dict[str, Any] = {}
 
     loader: ExecutorName
+    cache_size: Size = DEFAULT_SIZE  # on each machine
+    max_bad_share: float = Field(0.1, ge=0, le=1)
     tracking: Literal["mlflow", "none"] = "mlflow"
     experiment: str = Field("untaught", min_length=1)
     log_every: PositiveInt = 10

@@ -17,14 +17,15 @@ from untaught.core.method import Data, Method
 from untaught.core.run_folder import FORMAT_VERSION
 from untaught.core.storage import local_copy
 from untaught.data_pipeline.errors import UserError
-from untaught.data_pipeline.loader import Normalisation
+from untaught.data_pipeline.normalisation import Normalisation
+from untaught.data_pipeline.reader import LUMA
 from untaught.data_pipeline.views import SMALL_IMAGE_SIZE, View
 
 _MOST_IMAGES = 2**18  # that a method is told of when only its encoder is wanted, to spare a memory bank's gigabytes
 
 
 class Encoder(nn.Module):
-    """From RGB images [n, 3, height, width], uint8 or floats in [0, 1], to features [n, width].
+    """From images [n, channels, height, width], as stored integers or floats in [0, 1], to features [n, width].
 
     It normalises the images itself. `view` is the resize and centre crop that evaluation uses.
     """
@@ -40,15 +41,28 @@ class Encoder(nn.Module):
             view,
             view.pixels,
         )
-        for name, values in normalisation:
-            self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.tensor(getattr(normalisation, name)).view(-1, 1, 1), persistent=False)
 
     @property
     def channels(self) -> int:
         return len(self.mean)
 
     def normalise(self, images: Tensor) -> Tensor:
-        return ((images / 255 if images.dtype == torch.uint8 else images) - self.mean) / self.std
+        if not images.is_floating_point():
+            images = images / 255 if images.dtype == torch.uint8 else self.scale(images)
+        if self.channels == 1 and images.shape[1] == 3:
+            images = (images * images.new_tensor(LUMA)[:, None, None]).sum(1, keepdim=True)
+        return (images - self.mean) / self.std
+
+    def scale(self, stored: Tensor) -> Tensor:
+        """From the values in images of more than 8 bits, floats included, to [0, 1] as in training."""
+        if not (self.normalisation.black and self.normalisation.white):
+            raise UserError("This encoder was trained on 8-bit images. Give it uint8, or floats in [0, 1].")
+        black, white = (
+            self.mean.new_tensor(x)[:, None, None] for x in (self.normalisation.black, self.normalisation.white)
+        )
+        return (stored.float() - black) / (white - black)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(self.normalise(images))

@@ -33,7 +33,9 @@ def activation_memory(config: RunConfig, findings: Findings) -> int:
 
 def pixel_memory(config: RunConfig, findings: Findings) -> int:
     """This step's views, and on a GPU the next step's and the crops of the one after."""
-    example = sum(view.count * 3 * view.pixels**2 for view in findings.views) * _FLOAT
+    example = (
+        sum(view.count * config.channels * (view.side * max(view.grid, 1)) ** 2 for view in findings.views) * _FLOAT
+    )
     return example * config.batch_size // config.workers * (3 if config.device == "cuda" else 1)
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from untaught.core.storage import is_remote, naming_write_errors, repeating
+from untaught.core.storage import naming_write_errors, repeating
 from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.stores import is_remote
 
 LOCK = ".lock"
 _HEARTBEAT_SECONDS = 2

@@ -14,7 +14,7 @@ from untaught.core.engine import Engine
 from untaught.core.method import Method
 from untaught.core.world import World
 from untaught.data_pipeline.batch import Batch
-from untaught.data_pipeline.loader import Request
+from untaught.data_pipeline.cropping import Request
 from untaught.data_pipeline.order import Stream
 from untaught.data_pipeline.randomness import derive
 

@@ -14,7 +14,8 @@ from untaught.core.optim.settings import Optimizer
 from untaught.core.scan import Scan
 from untaught.core.step import Step
 from untaught.data_pipeline.batch import Batch
-from untaught.data_pipeline.loader import Normalisation
+from untaught.data_pipeline.blocks import Blocks
+from untaught.data_pipeline.normalisation import Normalisation
 from untaught.data_pipeline.randomness import Key, generator, permutation
 from untaught.data_pipeline.settings import Settings
 from untaught.data_pipeline.views import View
@@ -34,10 +35,20 @@ class Data:
     labels: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long), repr=False)
     batch_size: int = 256
     normalisation: Normalisation = field(default_factory=Normalisation)
+    blocks: Blocks | None = field(default=None, repr=False)
+
+    def shuffled(self, epoch: int) -> Tensor:
+        """Every row once, in an order that the data's storage serves well."""
+        return (
+            self.blocks.shuffled(self.seed, epoch) if self.blocks else permutation(self.size, self.seed, "order", epoch)
+        )
 
     def pixels(self, images: Tensor) -> Tensor:
         """Normalised images back in [0, 1]."""
-        mean, std = (torch.tensor(x).to(images.device, non_blocking=True) for _, x in self.normalisation)
+        mean, std = (
+            torch.tensor(x).to(images.device, non_blocking=True)
+            for x in (self.normalisation.mean, self.normalisation.std)
+        )
         return images * std[:, None, None] + mean[:, None, None]
 
     def rng(self, *keys: Key) -> torch.Generator:
@@ -82,6 +93,7 @@ class Method(nn.Module):
     contract: ClassVar[int] = 1  # the version that the method is written for; one that does not say is for the first
     family: ClassVar[str] = "other"
     separable: bool = False  # the loss is a mean over examples, each scored without the others
+    needs_labels: ClassVar[bool] = False  # a Python data set is searched for its labels only then
     double_backward: ClassVar[bool] = False  # `embed` calls torch.autograd.grad with create_graph
     views: Sequence[View]
     backbone: Backbone
@@ -110,7 +122,7 @@ class Method(nn.Module):
 
     def order(self, epoch: int) -> Tensor:
         """The epoch's examples as rows of the data set: [examples], or [examples, items]."""
-        return permutation(self.data.size, self.data.seed, "order", epoch)
+        return self.data.shuffled(epoch)
 
     def rules(self) -> Sequence[Rule]:
         """Where the optimizer treats some parameters differently."""

@@ -15,9 +15,9 @@ from untaught.core.norm import GroupedBatchNorm
 from untaught.core.passes import Passes
 from untaught.core.state import saved_tensors
 from untaught.core.world import World
+from untaught.data_pipeline.cropping import Request
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.index import Index
-from untaught.data_pipeline.loader import Request
 from untaught.data_pipeline.randomness import derive
 from untaught.data_pipeline.views import View, resolve_views
 

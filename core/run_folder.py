@@ -27,6 +27,7 @@ class RunFolder:
     config = property(lambda self: self.path / "config.yaml")
     index = property(lambda self: self.path / "index.parquet")
     metrics = property(lambda self: self.path / "metrics.jsonl")
+    bad_files = property(lambda self: self.path / "bad-files.jsonl")
     encoder = property(lambda self: self.path / "encoder.safetensors")
     kept_encoders = property(lambda self: self.path / "encoders")
     checkpoints = property(lambda self: self.path / "checkpoints")

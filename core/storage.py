@@ -15,12 +15,13 @@ from typing import Any, cast
 from safetensors import SafetensorError
 
 from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.stores import is_remote
 
 _UPLOAD_SECONDS = 2
 
 
 def as_path(location: str | Path) -> Path:
-    if "://" not in str(location):
+    if not is_remote(location):
         return Path(location).expanduser().resolve()
     from upath import UPath
 
@@ -28,10 +29,6 @@ def as_path(location: str | Path) -> Path:
         return cast(Path, UPath(str(location).rstrip("/"), use_listings_cache=False))
     except (ValueError, ImportError) as error:
         raise UserError(f"Cannot open {location}: {error}") from None
-
-
-def is_remote(path: str | Path) -> bool:
-    return "://" in str(path)
 
 
 def _store(path: Any) -> tuple[Any, str]:

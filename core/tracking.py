@@ -15,24 +15,20 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from importlib.metadata import distributions
-from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from untaught.core.run_folder import MetricsTail, RunFolder
 from untaught.core.storage import local_copy, write_text
+from untaught.data_pipeline.cache import home
 
 _POLL_SECONDS = 2
 _VERSIONED = {"untaught", "torch", "torchvision", "timm", "triton", "deepspeed", "ray", "mlflow"}
 
 
-def local_store() -> Path:
-    return Path(os.environ.get("UNTAUGHT_HOME") or "~/.untaught").expanduser().resolve()
-
-
 def _local_uri() -> str:
-    return f"sqlite:///{local_store() / 'mlflow.db'}"
+    return f"sqlite:///{home() / 'mlflow.db'}"
 
 
 def how_to_open() -> str:
@@ -74,9 +70,9 @@ class Tracker:
         self._mlflow, self._folder = mlflow, folder
         config = folder.read_config() or {}
         uri = os.environ.get("MLFLOW_TRACKING_URI") or _local_uri()
-        local_store().mkdir(parents=True, exist_ok=True)
+        home().mkdir(parents=True, exist_ok=True)
         # Two first runs would both create the database's tables.
-        with FileLock(local_store() / ".lock") if uri.startswith("sqlite:") else nullcontext():
+        with FileLock(home() / ".lock") if uri.startswith("sqlite:") else nullcontext():
             self._client = mlflow.MlflowClient(uri)
             self._run = self._saved_run() or self._new_run(config["experiment"], uri)
         self._id = self._run.info.run_id
@@ -102,7 +98,7 @@ class Tracker:
 
     def _new_run(self, name: str, uri: str) -> Any:
         # With a database and no server, MLflow would put artifacts in the working directory.
-        artifacts = (local_store() / "artifacts").as_uri() if uri.startswith("sqlite:") else None
+        artifacts = (home() / "artifacts").as_uri() if uri.startswith("sqlite:") else None
         experiment = self._client.get_experiment_by_name(name)
         experiment_id = experiment.experiment_id if experiment else self._client.create_experiment(name, artifacts)
         run = self._client.create_run(experiment_id, run_name=self._folder.path.name)

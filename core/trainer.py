@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from untaught.core.assembly import build_loader, build_method, describe_data
+from untaught.core.bad_files import BadFiles
 from untaught.core.checkpoint import Checkpoint
 from untaught.core.config import RunConfig, seconds
 from untaught.core.loop import Loop
@@ -52,22 +53,39 @@ class Trainer(Loop):
             publish = file.publish if file else lambda: None
             saver = Saver(self.folder, self.engine, self.clock.total, first if self._resumed else None, publish)
             stack.callback(saver.close)
-            self._loop(stack.enter_context(closing(self.steps())), log, saver, stop_requested)
+            listing = stack.enter_context(growing(self.folder.bad_files)) if self.world.rank == 0 else None
+            bad = BadFiles(self.loader.index, self.world, listing.local if listing else None)
+            self.loader = replace(self.loader, report=bad.report)
+            self._loop(stack.enter_context(closing(self.steps())), log, saver, bad, stop_requested)
             saver.start(self.clock.index)  # a run of no steps saves its untrained encoder
             saver.wait()
 
     def _loop(
-        self, steps: Iterator[dict[str, Tensor]], log: MetricsLog, saver: Saver, stop_requested: Callable[[], bool]
+        self,
+        steps: Iterator[dict[str, Tensor]],
+        log: MetricsLog,
+        saver: Saver,
+        bad: BadFiles,
+        stop_requested: Callable[[], bool],
     ) -> None:
         first, saved_at = self.clock.index, time.monotonic()
         skipped, streak = torch.zeros(2, device=self.world.device)
         for metrics in steps:
             clock, lr = self.clock, self.config.optimizer.lr_at(replace(self.clock, index=self.clock.index - 1))
             skipped, streak = skipped + ~self.engine.finite, (streak + 1) * ~self.engine.finite
-            stop, save, writing = self.world.any(stop_requested(), self._save_due(saved_at), saver.busy)
+            stop, save, writing, news = self.world.any(
+                stop_requested(), self._save_due(saved_at), saver.busy, bad.has_news
+            )
+            if news:
+                bad.share()
+            if fault := bad.too_many(self.config.max_bad_share, (clock.index - first) * clock.batch_size):
+                self._save_and_stop(
+                    saver, f"{fault} {self.folder.bad_files} lists them. Mend them, or raise the share."
+                )
             last = stop or clock.index == clock.total
             if save or last or clock.index == first + 1 or clock.index % self.config.log_every == 0:
-                log.record(clock, lr, {**metrics, "skipped": skipped, "skipped_streak": streak})
+                counts = {"skipped": skipped, "skipped_streak": streak, "bad_files": skipped.new_full((), len(bad.met))}
+                log.record(clock, lr, metrics | counts)
             if save or last:
                 log.flush()
             in_a_row = log.last.get("skipped_streak", 0)
@@ -84,6 +102,12 @@ class Trainer(Loop):
                 saved_at = time.monotonic()
             elif not writing:
                 saver.finish()
+
+    def _save_and_stop(self, saver: Saver, reason: str) -> None:
+        saver.start(self.clock.index)
+        saver.wait()
+        self.world.any(False)  # the first worker to fail ends them all
+        raise UserError(f"{reason} The run has saved and stopped at step {self.clock.index}.")
 
     def _save_due(self, saved_at: float) -> bool:
         every = self.config.checkpoint_every

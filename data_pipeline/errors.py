@@ -12,3 +12,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence with the closest choices, or nothing."""
     close = get_close_matches(word.lower(), list(choices), n=3)
     return f" Did you mean {' or '.join(close)}?" if close else ""
+
+
+class BadFile(Exception):
+    """One image cannot be used. The message is the reason, without the file's name."""

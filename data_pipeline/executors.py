@@ -1,20 +1,18 @@
 """The two ways from pictures to crops, behind one interface. Neither holds any randomness or policy."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
-from untaught.data_pipeline.reader import Picture, decode_with_pillow
+from untaught.data_pipeline.reader import Picture
 from untaught.data_pipeline.threads import ChunkedPool
 from untaught.data_pipeline.torch_executor import TorchExecutor
 from untaught.data_pipeline.views import View
 
 ExecutorName = Literal["dali", "torch"]
-Result = TypeVar("Result")
 
 
 class Executor(Protocol):
@@ -35,14 +33,3 @@ def new_executor(name: ExecutorName, views: Sequence[View], device: torch.device
     from untaught.data_pipeline.dali_executor import DaliExecutor
 
     return DaliExecutor(views, device, pool.threads)
-
-
-def carefully(work: Callable[[Sequence[Picture]], Result], pictures: Sequence[Picture]) -> Result:
-    """Neither executor says which file it refused, so Pillow then decodes the batch or names the file."""
-    try:
-        return work(pictures)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        logging.getLogger("untaught").warning("Decoding a batch with Pillow, since the executor refused it: %s", error)
-        return work(decode_with_pillow(pictures, ordinary_too=True))

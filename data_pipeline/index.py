@@ -1,56 +1,76 @@
-"""The list of a data set's images, with their labels."""
+"""The list of a data set's images: where each is, and its label. It is columns, so that it holds many millions."""
 
-import json
+import hashlib
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
+import uuid
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.randomness import permutation
+from untaught.data_pipeline.stores import is_remote
 
-EXTENSIONS = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".webp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".avif",
-    ".ppm",
-    ".pgm",
-)
 NO_LABEL = -1
+ROW_BITS = 32  # in a Parquet file, an image's offset is its row group above these bits, and its row in that below
+
+
+class Container(NamedTuple):
+    kind: Literal["files", "tar", "parquet", "dataset"]
+    location: str  # for files, the folder that relative paths start from
+    version: str = ""
+    column: str = ""
+
+    @property
+    def in_blocks(self) -> bool:
+        """Whether one image cannot be had cheaply without its neighbours."""
+        return self.kind == "parquet" or (self.kind == "tar" and is_remote(self.location))
 
 
 @dataclass(frozen=True)
 class Index:
-    root: Path
-    paths: pa.Array  # relative to the root; bytes, since a file name need not be UTF-8
+    containers: tuple[Container, ...]
+    paths: pa.Array  # within the container; bytes, since a file name need not be UTF-8
     labels: Tensor  # positions in `classes`, or NO_LABEL
     classes: tuple[str, ...]
-    other_files: int = 0  # files that were passed over for their extension
+    places: Tensor | None = None  # [n, 3] container, offset and length; None for one container of files
+    other_files: int = 0  # that are not images
+    digest: str = ""  # of the columns
+    whole: tuple[int, str] | None = None  # for a subset: the size and digest of what it was drawn from
+    stamp: str = field(default_factory=lambda: uuid.uuid4().hex)  # remote files are cached under it, so never stale
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def files(self, rows: Tensor) -> list[bytes]:
-        root = os.fsencode(os.path.join(self.root, ""))
-        return [root + path for path in self.paths.take(rows.numpy()).to_pylist()]
+    def places_of(self, rows: Tensor) -> Tensor:
+        return torch.zeros(len(rows), 3, dtype=torch.long) if self.places is None else self.places[rows]
+
+    def locations(self, rows: Tensor) -> list[str]:
+        """A file's path or URL; for an image inside a shard, the shard's and then its own."""
+        paths = map(os.fsdecode, self.paths.take(rows.numpy()).to_pylist())
+        containers = (self.containers[number] for number in self.places_of(rows)[:, 0].tolist())
+        return [
+            path if kind == "files" and (path.startswith("/") or "://" in path) else f"{location}/{path}"
+            for path, (kind, location, *_) in zip(paths, containers, strict=True)
+        ]
+
+    def name(self, row: int) -> str:
+        """An image's path within its source."""
+        return os.fsdecode(self.paths[row].as_py())
 
     def names(self) -> list[str]:
         return list(map(os.fsdecode, self.paths.to_pylist()))
 
     def select(self, rows: Tensor) -> "Index":
-        return replace(self, paths=self.paths.take(rows.numpy()), labels=self.labels[rows])
+        places = None if self.places is None else self.places[rows]
+        subset = replace(self, paths=self.paths.take(rows.numpy()), labels=self.labels[rows], places=places)
+        return replace(subset, whole=self.whole or (len(self), self.digest)).digested()
 
     def sample(self, count: int | None, seed: int) -> "Index":
         """A seeded subset, in the original order."""
@@ -58,49 +78,94 @@ class Index:
             return self
         return self.select(permutation(len(self), seed, "subset")[:count].sort().values)
 
-    def save(self, file: Path) -> None:
-        about = {"root": str(self.root), "classes": self.classes, "other_files": self.other_files}
-        columns = {"path": self.paths, "label": self.labels.numpy()}
-        pq.write_table(pa.table(columns, metadata={"untaught": json.dumps(about)}), file)
+    def columns(self) -> dict[str, Tensor]:
+        ends, names = binary_parts(self.paths)
+        columns = {"ends": torch.from_numpy(ends), "names": torch.from_numpy(names), "labels": self.labels}
+        return columns if self.places is None else {**columns, "places": self.places}
+
+    def digested(self) -> "Index":
+        digest = hashlib.sha256()
+        for column in self.columns().values():
+            digest.update(column.contiguous().numpy().data)
+        return replace(self, digest=digest.hexdigest()[:32])
+
+    def about(self) -> dict[str, Any]:
+        """Everything but the columns, for JSON."""
+        return {key: getattr(self, key) for key in ("containers", "classes", "other_files", "digest", "whole", "stamp")}
 
     @staticmethod
-    def load(file: Path) -> "Index":
-        with file.open("rb") as stream:
-            table = pq.ParquetFile(stream).read()
-        about = json.loads(table.schema.metadata[b"untaught"])
-        paths, labels = table["path"].combine_chunks(), torch.tensor(table["label"].to_numpy())
-        return Index(Path(about["root"]), paths, labels, tuple(about["classes"]), about["other_files"])
+    def assemble(columns: dict[str, Tensor], about: dict[str, Any]) -> "Index":
+        buffers = [None, *(pa.py_buffer(columns[name].numpy()) for name in ("ends", "names"))]
+        return Index(
+            tuple(Container(*container) for container in about["containers"]),
+            pa.Array.from_buffers(pa.large_binary(), len(columns["labels"]), buffers),
+            columns["labels"],
+            tuple(about["classes"]),
+            columns.get("places"),
+            whole=tuple(about["whole"]) if about.get("whole") else None,
+            **{key: about[key] for key in ("other_files", "digest", "stamp") if key in about},
+        )
 
 
-def index_folder(folder: str | Path) -> Index:
-    """Finds the images at any depth. Each folder directly inside `folder` is a class."""
-    root = Path(folder).expanduser().resolve()
-    if not root.is_dir():
-        problem = "is a file" if root.exists() else "does not exist"
-        raise UserError(f"{folder} {problem}. Give a folder of images, flat or with one folder per class.")
-    try:
-        files = sorted(_walk(str(root), "", frozenset()))
-    except OSError as error:
-        raise UserError(f"Cannot list {error.filename}: {error.strerror}.") from None
-    images = [path for path in files if path.lower().endswith(EXTENSIONS)]
-    if not images:
-        raise UserError(f"{folder} holds no images. Looked at every depth for {' '.join(EXTENSIONS)} files.")
-    names = [path[: path.find("/") + 1][:-1] for path in images]
-    classes = tuple(sorted(set(names) - {""}))
-    label_of = {name: label for label, name in enumerate(classes)}
-    labels = torch.tensor([label_of.get(name, NO_LABEL) for name in names])
-    paths = pa.array(map(os.fsencode, images), pa.large_binary())
-    return Index(root, paths, labels, classes, other_files=len(files) - len(images))
+def binary_parts(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Where each value ends, after a leading 0, and all their bytes."""
+    values = values.cast(pa.large_binary())
+    _, ends, data = values.buffers()
+    ends = np.frombuffer(ends, np.int64)[values.offset : values.offset + len(values) + 1]
+    return ends - ends[0] if ends[0] else ends, np.frombuffer(data or bytearray(), np.uint8)[ends[0] : ends[-1]]
 
 
-def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in ancestors:  # a loop of symbolic links
-        return
-    for entry in list(os.scandir(folder)):
-        if entry.name.startswith(".") or entry.name == "__MACOSX":
-            continue
-        if entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
-        else:
-            yield prefix + entry.name
+class IndexBuilder:
+    """Grows in place, so that building an index takes little more memory than holding it."""
+
+    def __init__(self) -> None:
+        self._containers: list[Container] = []
+        self._names, self._ends, self._labels, self._places = bytearray(), array("q", [0]), array("q"), array("q")
+        self._classes: dict[str, int] = {}
+        self.other_files = 0
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def begin(self, container: Container) -> None:
+        self._containers.append(container)
+
+    def add(self, paths: pa.Array, labels: pa.Array | None = None, spans: np.ndarray | None = None) -> None:
+        """Images of the newest container. Labels are names, or null or empty; `spans` are offsets and lengths."""
+        numbers = np.full(len(paths), NO_LABEL)
+        if labels is not None:
+            encoded = pc.dictionary_encode(pc.fill_null(labels, b"" if pa.types.is_binary(labels.type) else ""))
+            numbers = self._numbers(list(map(os.fsdecode, encoded.dictionary.to_pylist())))[encoded.indices.to_numpy()]
+        places = None
+        if spans is not None or len(self._containers) > 1:
+            places = np.zeros((len(paths), 3), np.int64)
+            places[:, 0], places[:, 1:] = len(self._containers) - 1, 0 if spans is None else spans
+        self._append(paths, numbers, places)
+
+    def extend(self, index: Index) -> None:
+        """Another source. Its classes join these by name."""
+        places = index.places_of(torch.arange(len(index))) + torch.tensor([len(self._containers), 0, 0])
+        self._containers += index.containers
+        self.other_files += index.other_files
+        self._append(index.paths, self._numbers([*index.classes, ""])[index.labels.numpy()], places.numpy())
+
+    def _numbers(self, names: Sequence[str]) -> np.ndarray:
+        return np.array([self._classes.setdefault(n, len(self._classes)) if n else NO_LABEL for n in names], np.int64)
+
+    def _append(self, paths: pa.Array, labels: np.ndarray, places: np.ndarray | None) -> None:
+        if places is not None:
+            self._places.frombytes(bytes(8 * (3 * len(self) - len(self._places))) + places.tobytes())
+        ends, names = binary_parts(paths)
+        self._ends.frombytes((ends[1:] + len(self._names)).tobytes())
+        self._names += names.data
+        self._labels.frombytes(labels.tobytes())
+
+    def finish(self) -> Index:
+        classes, labels = sorted(self._classes), np.frombuffer(self._labels, np.int64)
+        position = {name: number for number, name in enumerate(classes)}
+        np.take([*(position[name] for name in self._classes), NO_LABEL], labels, out=labels)
+        columns = {"ends": np.frombuffer(self._ends, np.int64), "names": np.frombuffer(self._names, np.uint8)}
+        columns |= {"places": np.frombuffer(self._places, np.int64).reshape(-1, 3)} if self._places else {}
+        tensors = {name: torch.from_numpy(column) for name, column in {**columns, "labels": labels}.items()}
+        about = {"containers": self._containers, "classes": classes, "other_files": self.other_files}
+        return Index.assemble(tensors, about).digested()

@@ -1,6 +1,6 @@
 """What follows the crop, in batched PyTorch, for either executor. Each operation is torchvision's.
 
-Images are [n, 3, size, size] floats in [0, 1]; amounts are [n, 1, 1, 1]. Operations may overwrite their input.
+Images are [n, channels, size, size] floats in [0, 1]; amounts are [n, 1, 1, 1]. Operations may overwrite their input.
 """
 
 import math
@@ -48,7 +48,7 @@ def _augment(images: Tensor, drawn: ViewParameters) -> Tensor:
         hue_turn = (drawn.jitter_order == HUE).byte().argmax(1)
         blends = _blend_weights(drawn).to(images.device, non_blocking=True)
         for turn in range(4):
-            apply(_hue, drawn.jitter & (hue_turn == turn), drawn.jitter_amount[:, HUE])
+            apply(_hue, drawn.jitter & (hue_turn == turn) & (images.shape[1] == 3), drawn.jitter_amount[:, HUE])
             if turn < len(blends):
                 _blend(images, *blends[turn])
     apply(lambda x: _grey(x).expand_as(x), drawn.greyscale)
@@ -87,6 +87,8 @@ def _rotate(images: Tensor, degrees: Tensor) -> Tensor:
 
 
 def _grey(images: Tensor) -> Tensor:
+    if images.shape[1] != 3:
+        return images.mean(1, keepdim=True)
     red, green, blue = images.split(1, 1)
     return (red * 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 

@@ -13,7 +13,7 @@ class Stream:
     """The epochs laid end to end, so that an epoch's remainder opens the next batch."""
 
     def __init__(self, order: Callable[[int], Tensor], epoch_size: int) -> None:
-        self._order = lru_cache(maxsize=2)(lambda epoch: order(epoch).cpu())
+        self._order = lru_cache(maxsize=2)(lambda epoch: order(epoch).to("cpu", torch.int32))
         self._epoch_size = epoch_size
 
     def take(self, start: int, count: int) -> Tensor:
@@ -29,4 +29,4 @@ class Stream:
                 )
             parts.append(order[offset : offset + count])
             start, count = start + len(parts[-1]), count - len(parts[-1])
-        return torch.cat(parts)
+        return torch.cat(parts).long()

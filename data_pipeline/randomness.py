@@ -48,7 +48,10 @@ def normal(seeds: Tensor, *shape: int) -> Tensor:
 
 
 def permutation(count: int, seed: int, *keys: Key) -> Tensor:
-    return derive(seed, *keys, torch.arange(count)).argsort()
+    base, hashes = derive(seed, *keys), torch.arange(count)
+    for part in hashes.split(2**16):  # within the processor's cache, and with no temporaries as large as the data
+        part.copy_(derive(base, part))
+    return torch.from_numpy(hashes.numpy().argsort()) if hashes.is_cpu else hashes.argsort()
 
 
 def generator(seed: int, *keys: Key) -> torch.Generator:

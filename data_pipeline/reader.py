@@ -1,48 +1,149 @@
-"""Files to pictures. Ordinary JPEGs stay encoded for the executors' decoders; Pillow decodes the rest."""
+"""From bytes or Python objects to pictures. Ordinary JPEGs stay encoded, for the executors' decoders."""
 
 import io
-import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import ExifTags, Image, ImageOps
 
-from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.deep_images import (
+    MOST_CHANNELS,
+    TIFF_SIGNATURES,
+    Tiff,
+    decode_deep_png,
+    is_deep_png,
+    upright,
+)
+from untaught.data_pipeline.errors import BadFile, UserError
+from untaught.data_pipeline.normalisation import Normalisation
 
+MOST_PIXELS = 250_000_000  # with up to three channels; in proportion fewer with more
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended, progressive
 _EXIF_SEGMENT = 0xE1
-_LARGEST_FAST_JPEG = 89_000_000  # pixels; Pillow applies its own limit to anything larger
+_LARGEST_FAST_JPEG = 89_000_000  # pixels
+# Pillow knows many more, and one of them (EPS) starts another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000")
+LUMA = (0.299, 0.587, 0.114)
+
+if Image.MAX_IMAGE_PIXELS:  # Pillow's own limit is below a phone's 200 megapixels
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
 
 
 class Picture(NamedTuple):
-    file: bytes
-    height: int
+    height: int  # these two may yet swap, when it is decoded and turned upright
     width: int
-    content: bytes | np.ndarray  # the file's, or upright RGB pixels [height, width, 3] of uint8
-    ordinary: bool = False  # a JPEG for an executor to decode; any other may yet swap its sides when turned upright
+    content: Any  # the file's bytes, or upright pixels [height, width, channels]
+    ordinary: bool = False  # a JPEG for an executor to decode
+    deep: bool = False  # more than 8 bits, or neither grey nor RGB; no executor takes it
+    channels: int = 3  # at most
+    format: str = "array"
+    ready: bool = False  # `decode` has been through it
 
 
-def read_picture(file: bytes) -> Picture:
+def open_picture(content: Any) -> Picture:
+    """Reads the header alone. Raises `BadFile`."""
+    if isinstance(content, BadFile):
+        raise content
+    if not isinstance(content, bytes):
+        return _from_object(content)
+    if size := _ordinary_jpeg_size(content):
+        return Picture(*size, content, ordinary=True, format="JPEG")
+    with _blaming_the_file():
+        if not content:
+            raise BadFile("it is empty")
+        if content.startswith(TIFF_SIGNATURES) and (tiff := Tiff(content)).is_deep:
+            return _within_limits(Picture(tiff.height, tiff.width, content, False, True, tiff.channels, "TIFF"))
+        image = _open(content)
+        deep = is_deep_png(content) or _has_deep_mode(image)
+        return _within_limits(Picture(image.height, image.width, content, deep=deep, format=image.format or ""))
+
+
+def stored_pixels(picture: Picture, at_least: int | None = None) -> np.ndarray:
+    """Upright, in the file's own type and channels. A JPEG may come smaller, down to sides of `at_least`."""
+    if not isinstance(data := picture.content, bytes):
+        return data
+    with _blaming_the_file():
+        if picture.deep and picture.format == "TIFF":
+            return Tiff(data).decode()
+        image = _open(data)
+        if is_deep_png(data):
+            return upright(decode_deep_png(data), image.getexif().get(ExifTags.Base.Orientation, 1))
+        if at_least:
+            image.draft(None, (at_least, at_least))
+        return _pillow_pixels(image)
+
+
+def decode(picture: Picture, normalisation: Normalisation) -> Picture:
+    """As RGB of uint8 for an executor, or if it is deep as float32 from 0 to 255, with the run's channels."""
+    pixels, channels = stored_pixels(picture), normalisation.channels
+    if pixels.shape[2] != channels and not {pixels.shape[2], channels} <= {1, 3}:
+        raise BadFile(f"it has {pixels.shape[2]} channels, and the run has {channels}")
+    if picture.deep:
+        pixels = 255 * normalisation.scale(pixels)
+        pixels = pixels @ np.float32(LUMA)[:, None] if pixels.shape[2] > channels else pixels
+    shape = (*pixels.shape[:2], channels if picture.deep else 3)
+    content = np.array(np.broadcast_to(pixels, shape), order="C")
+    return picture._replace(height=shape[0], width=shape[1], content=content, ordinary=False, ready=True)
+
+
+def _open(data: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(data), formats=_FORMATS)
+
+
+def _has_deep_mode(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _pillow_pixels(image: Image.Image) -> np.ndarray:
+    image = ImageOps.exif_transpose(image)
+    grey = image.mode in ("1", "L", "LA")
+    if image.has_transparency_data and not _has_deep_mode(image):
+        # What lies under clear pixels is arbitrary, so it is seen as on a page.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.atleast_3d(np.asarray(image if _has_deep_mode(image) else image.convert("L" if grey else "RGB")))
+
+
+def _from_object(image: Any) -> Picture:
+    if isinstance(image, Image.Image):
+        with _blaming_the_file():
+            pixels = _pillow_pixels(image)
+    elif isinstance(image, torch.Tensor) and image.ndim in (2, 3):
+        pixels = np.atleast_3d((image.permute(1, 2, 0) if image.ndim == 3 else image).numpy(force=True))
+    elif isinstance(image, np.ndarray) and image.ndim in (2, 3):
+        pixels = np.atleast_3d(image)
+    else:
+        raise UserError(
+            f"A data set gave a {type(image).__name__} as an image. Give a Pillow image, a tensor [channels, height, "
+            "width], an array [height, width, channels], a file's bytes or its path."
+        )
+    deep = pixels.dtype != np.uint8 or pixels.shape[2] not in (1, 3)
+    return _within_limits(Picture(*pixels.shape[:2], pixels, deep=deep, channels=pixels.shape[2]))
+
+
+def _within_limits(picture: Picture) -> Picture:
+    if not 0 < picture.height * picture.width * max(picture.channels, 3) <= 3 * MOST_PIXELS:
+        raise BadFile(f"it is {picture.width:,} × {picture.height:,}, and the limit is {MOST_PIXELS:,} pixels")
+    if picture.channels > MOST_CHANNELS:
+        raise BadFile(f"it has {picture.channels} channels, and the limit is {MOST_CHANNELS}")
+    return picture
+
+
+@contextmanager
+def _blaming_the_file() -> Iterator[None]:
     try:
-        with open(file, "rb", buffering=0) as stream:
-            data = stream.readall()
-    except OSError as error:
-        raise _bad_file(file, error.strerror) from None
-    if size := _ordinary_jpeg_size(data):
-        return Picture(file, *size, data, ordinary=True)
-    with _opened(file, data) as image:
-        return Picture(file, image.height, image.width, data)
-
-
-def decode_with_pillow(pictures: Sequence[Picture], ordinary_too: bool = False) -> list[Picture]:
-    """Makes the pictures fit for an executor, or names the bad file."""
-    return [
-        _decode(p.file, p.content) if isinstance(p.content, bytes) and (ordinary_too or not p.ordinary) else p
-        for p in pictures
-    ]
+        yield
+    except (BadFile, MemoryError, ImportError):
+        raise
+    except Image.UnidentifiedImageError:
+        raise BadFile("it is not an image") from None
+    except Image.DecompressionBombError:
+        raise BadFile(f"it is past the limit of {MOST_PIXELS:,} pixels") from None
+    except Exception as error:  # decoders meet damage with errors of every type
+        raise BadFile(str(error) or type(error).__name__) from None
 
 
 def _ordinary_jpeg_size(data: bytes) -> tuple[int, int] | None:
@@ -72,26 +173,3 @@ def _upright(segment: bytes) -> bool:
     except (SyntaxError, struct.error):
         return False
     return bool(exif.get(ExifTags.Base.Orientation, 1) == 1)
-
-
-@contextmanager
-def _opened(file: bytes, data: bytes) -> Iterator[Image.Image]:
-    try:
-        image = Image.open(io.BytesIO(data))
-        if image.mode.startswith(("I", "F")):  # convert("RGB") would clip these to white
-            raise _bad_file(file, "it has more than 8 bits per channel, which is not supported")
-        yield image
-    except Image.UnidentifiedImageError:
-        raise _bad_file(file, "it is not an image" if data else "it is empty") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise _bad_file(file, str(error)) from None
-
-
-def _decode(file: bytes, data: bytes) -> Picture:
-    with _opened(file, data) as image:
-        upright = ImageOps.exif_transpose(image).convert("RGB")
-    return Picture(file, upright.height, upright.width, np.array(upright))
-
-
-def _bad_file(file: bytes, reason: str | None) -> UserError:
-    return UserError(f"Cannot read {os.fsdecode(file)}: {reason}. Replace it with an 8-bit image.")

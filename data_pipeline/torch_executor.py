@@ -29,7 +29,7 @@ class TorchExecutor:
     def _crop(self, jobs: Sequence[tuple[Picture, list[list[int]]]]) -> list[list[Tensor]]:
         images = _decode([picture for picture, _ in jobs], self._device)
         return [
-            [_resized_crop(image, box, view) for box, view in zip(boxes, self._views, strict=True)]
+            [resized_crop(image, box, view) for box, view in zip(boxes, self._views, strict=True)]
             for image, (_, boxes) in zip(images, jobs, strict=True)
         ]
 
@@ -49,9 +49,9 @@ def _decode(pictures: Sequence[Picture], device: torch.device) -> list[Tensor]:
     ]
 
 
-def _resized_crop(image: Tensor, box: list[int], view: View) -> Tensor:
+def resized_crop(image: Tensor, box: list[int], view: View) -> Tensor:
     top, left, height, width = box
     crop = image[None, :, top : top + height, left : left + width]
-    if crop.is_cuda:  # only the CPU resizes uint8
+    if crop.is_cuda and not crop.is_floating_point():  # only the CPU resizes uint8
         return F.interpolate(crop.float(), view.pixels, mode=view.interpolation, antialias=True).clamp_(0, 255)
     return F.interpolate(crop, view.pixels, mode=view.interpolation, antialias=True)

@@ -2,9 +2,20 @@
 
 from untaught.data_pipeline.errors import UserError
 from untaught.launch.errors import CheckFailed, RunStopped, WorkerError
-from untaught.launch.verbs import check_method, doctor, evaluate, methods, new_method, plan, pretrain
+from untaught.launch.verbs import (
+    check_method,
+    doctor,
+    evaluate,
+    inspect,
+    methods,
+    new_method,
+    pack,
+    plan,
+    pretrain,
+    preview,
+)
 
 __all__ = [
-    "CheckFailed", "RunStopped", "UserError", "WorkerError", "check_method", "doctor", "evaluate", "methods",
-    "new_method", "plan", "pretrain",
+    "CheckFailed", "RunStopped", "UserError", "WorkerError", "check_method", "doctor", "evaluate", "inspect",
+    "methods", "new_method", "pack", "plan", "pretrain", "preview",
 ]  # fmt: skip

@@ -27,6 +27,7 @@ def _option(help: str, panel: str | None = None, metavar: str | None = None) -> 
     return Option(help=help, rich_help_panel=panel, metavar=metavar, show_default=False)
 
 
+Data = Annotated[list[str], Argument(help="Folders, manifests or shards, on a disk or at a URL such as s3://.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON value.")]
 Quiet = Annotated[bool, Option("--quiet", help="Show no settings or progress.")]
 Set = Annotated[list[str] | None, _option("Any setting, as in method.temperature=0.2. Repeatable.", None, "KEY=VALUE")]
@@ -44,7 +45,7 @@ Limit = Annotated[int | None, _option("Use a seeded subset of this many images."
 
 @app.command()
 def pretrain(
-    data: Annotated[str, Argument(help="A folder of images, flat or nested.")],
+    data: Data,
     out: Annotated[str, _option("The run's folder.", metavar="RUN")],
     method: Method = None,
     backbone: Backbone = None,
@@ -85,8 +86,8 @@ def pretrain(
 def evaluate(
     protocol: Annotated[str, Argument(help="knn or linear.")],
     encoder: Annotated[str, Argument(help="A run folder, or the name of a pretrained timm model.")],
-    train: Annotated[str, _option("Class folders of labelled images.", metavar="DATA")],
-    test: Annotated[str, _option("Class folders of images to classify.", metavar="DATA")],
+    train: Annotated[list[str], _option("Labelled images. Repeatable.", metavar="DATA")],
+    test: Annotated[list[str], _option("Labelled images to score on. Repeatable.", metavar="DATA")],
     epochs: Annotated[float | None, _option("Of a probe's training.")] = None,
     k: Annotated[int, Option(help="Neighbours that vote.")] = 20,
     temperature: Annotated[float, Option(help="A vote weighs exp(cosine / temperature).")] = 0.07,
@@ -107,7 +108,7 @@ def evaluate(
 
 @app.command()
 def plan(
-    data: Annotated[str | None, Argument(help="The images; without them, --images photographs.")] = None,
+    data: Annotated[list[str] | None, Argument(help="The images; without them, --images photographs.")] = None,
     gpus: Annotated[int, Option(help="One for each worker.")] = 1,
     gpu_memory: Annotated[float, Option(help="GiB on each.")] = 80,
     images: Annotated[int, Option(help="The size of the data set, without DATA.")] = 1_281_167,
@@ -130,7 +131,7 @@ def plan(
 
 @app.command()
 def doctor(
-    data: Annotated[str | None, Argument(help="Images that every node should read.")] = None,
+    data: Annotated[list[str] | None, Argument(help="Images that every node should read.")] = None,
     out: Annotated[str | None, _option("A folder that every node should write to.", metavar="RUN")] = None,
     method: Method = None,
     workers: Workers = None,
@@ -144,6 +145,52 @@ def doctor(
 
     print(json.dumps(result) if as_json else format_diagnosis(result))
     raise typer.Exit(not result["ok"])
+
+
+@app.command()
+def pack(
+    data: Data,
+    out: Annotated[str, _option("The shards' folder.", metavar="FOLDER")],
+    image_size: Annotated[int | None, _option("Shrink images to this shorter side.")] = None,
+    quality: Annotated[int | None, _option("Of the JPEGs that shrink; 92 by default.")] = None,
+    shard_size: Annotated[int | None, _option("Images in a shard; 2,000 by default.")] = None,
+    workers: Annotated[int | None, _option("Shards at a time; one for each core by default.")] = None,
+    quiet: Quiet = False,
+    as_json: Json = False,
+) -> None:
+    """Write WebDataset shards. Repeat the command to resume."""
+    result = verbs.pack(**_without_json(locals()))
+    bad = f"; {len(result['bad_files']):,} bad files left out, see bad-files.jsonl" if result["bad_files"] else ""
+    print(json.dumps(result) if as_json else "{images:,} images in {shards:,} shards in {out}".format(**result) + bad)
+
+
+@app.command()
+def inspect(data: Data, limit: Limit = None, quiet: Quiet = False, as_json: Json = False) -> None:
+    """Read every image, and report formats, sizes, classes, duplicates and bad files."""
+    result = verbs.inspect(**_without_json(locals()))
+    from untaught.launch.inspecting import format_inspection
+
+    print(json.dumps(result) if as_json else format_inspection(result))
+
+
+@app.command()
+def preview(
+    data: Data,
+    out: Annotated[str, Option(help="The picture.", metavar="FILE.png")] = "preview.png",
+    count: Annotated[int, Option(help="Images, one in each row.")] = 8,
+    method: Method = None,
+    backbone: Backbone = None,
+    teacher: Teacher = None,
+    image_size: ImageSize = None,
+    seed: Annotated[int | None, _option("Decides the images and their views.")] = None,
+    config: Config = None,
+    set: Set = None,
+    quiet: Quiet = False,
+    as_json: Json = False,
+) -> None:
+    """Draw what the model will see."""
+    result = verbs.preview(**_without_json(locals()))
+    print(json.dumps(result) if as_json else result["out"])
 
 
 @app.command()

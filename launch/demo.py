@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from untaught.data_pipeline.errors import UserError
-from untaught.data_pipeline.index import NO_LABEL, index_folder
+from untaught.data_pipeline.index import NO_LABEL
 from untaught.data_pipeline.randomness import permutation
+from untaught.data_pipeline.sources import open_index
 from untaught.data_pipeline.synthetic import generate_images
 from untaught.launch.cli import exiting_on_known_errors
 from untaught.launch.verbs import evaluate, pretrain
@@ -22,16 +23,21 @@ def split(data: Path, scratch: Path) -> tuple[Path, Path | None]:
     """Training and test folders: the data's own, or a fifth held out through links. Unlabelled data has no test."""
     if (data / "train").is_dir() and (data / "test").is_dir():
         return data / "train", data / "test"
-    index = index_folder(data).sample(5 * LIMIT, seed=0)
-    if len(index.classes) < 2 or (index.labels == NO_LABEL).any():
+    index = open_index(data).sample(5 * LIMIT, seed=0)
+    if not data.is_dir() or index.places is not None or len(index.classes) < 2 or (index.labels == NO_LABEL).any():
         return data, None
     seen = torch.zeros(len(index.classes), dtype=torch.long)
     order = permutation(len(index), seed=0)
-    for label, path in zip(index.labels[order], index.select(order).names(), strict=True):
+    for number, (label, file) in enumerate(zip(index.labels[order], index.locations(order), strict=True)):
         seen[label] += 1
-        link = scratch / ("test" if seen[label] % 5 == 2 else "train") / path
+        link = (
+            scratch
+            / ("test" if seen[label] % 5 == 2 else "train")
+            / index.classes[label]
+            / f"{number}{Path(file).suffix}"
+        )
         link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(index.root / path)
+        link.symlink_to(file)
     if not (scratch / "test").exists():
         raise UserError(f"Every class in {data} has one image, so none can be held out.")
     return scratch / "train", scratch / "test"
@@ -47,7 +53,7 @@ def demo(data: Path | None, scratch: Path, out: Path, seconds: float = SECONDS) 
 
     untrained = run(scratch / "untrained", 0, trial=True)
     trial = run(scratch / "trial", 15, trial=True)
-    steps_per_second = trial["images_per_s"] * trial["step"] / (trial["epoch"] * len(index_folder(train)))
+    steps_per_second = trial["images_per_s"] * trial["step"] / (trial["epoch"] * len(open_index(train)))
     trained = run(out, round(seconds * steps_per_second), trial=False)
     if test is None:
         print(f"{data} is not sorted into class folders, so there is no accuracy to measure.")

@@ -8,8 +8,9 @@ from urllib.parse import urlsplit
 
 from untaught.core.config import Layout, RunConfig
 from untaught.core.extensions import names_a_file
-from untaught.core.storage import is_remote
 from untaught.data_pipeline.errors import UserError, did_you_mean
+from untaught.data_pipeline.sources import listed
+from untaught.data_pipeline.stores import is_remote
 from untaught.launch.cluster import ask_ray
 from untaught.launch.display import new_console
 
@@ -23,7 +24,7 @@ def submit(out: str, asked: dict[str, Any], quiet: bool) -> dict[str, Any]:
     for key in asked.keys() - RunConfig.model_fields.keys():
         raise UserError(f"Unknown setting {key}.{did_you_mean(key, RunConfig.model_fields)}")
     code = filter(names_a_file, (str(asked.get(key, {}).get("name")) for key in ("method", "backbone")))
-    for path in (asked["data"], out, asked.get("origin", "/"), *code):
+    for path in (*listed(asked["data"]), out, asked.get("origin", "/"), *code):
         if not (os.path.isabs(path) or is_remote(path)):
             raise UserError(f"With --detach, {path} is opened on the cluster. Give it as an absolute path there.")
     variables = {

@@ -12,6 +12,8 @@ from untaught.core.config import Layout, RunConfig
 from untaught.core.run_folder import MetricsTail, RunFolder
 from untaught.core.storage import repeating
 from untaught.data_pipeline.index import Index
+from untaught.data_pipeline.listing import Advance
+from untaught.data_pipeline.sources import Sources, listed, open_index
 
 
 def new_console(quiet: bool = False) -> Console:
@@ -19,14 +21,53 @@ def new_console(quiet: bool = False) -> Console:
     return Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+@contextmanager
+def counting(console: Console, title: str, total: int | None = None) -> Iterator[Advance]:
+    """A bar on a terminal, and elsewhere a line every few seconds. Work that is quick shows nothing."""
+    columns = (TextColumn(title), BarColumn(30), MofNCompleteColumn())
+    progress = Progress(
+        *columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+    )
+    task, done, shown = progress.add_task("", total=total), 0, 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+
+    def show() -> None:
+        nonlocal shown
+        if console.is_terminal:
+            progress.start()
+            progress.update(task, completed=done, refresh=True)
+        elif done > shown:
+            console.print(f"{title} {done:,}" + (f"/{total:,}" if total else ""))
+        shown = done
+
+    try:
+        with repeating(show, 0.25 if console.is_terminal else 2):
+            yield advance
+    finally:
+        if progress.live.is_started:
+            progress.stop()
+
+
+def find_images(data: Sources, console: Console, with_labels: bool = True) -> Index:
+    with counting(console, "Indexing") as advance:
+        return open_index(data, advance, with_labels)
+
+
 def describe_run(config: RunConfig, index: Index, total_steps: int, epoch_size: int) -> str:
     optimizer, small = config.optimizer, " with a small-image stem" if config.backbone.small_stem else ""
     skipped = f"; {index.other_files:,} other files passed over" if index.other_files else ""
+    sources = ", ".join(listed(config.data))
+    black, white = config.normalisation.black, config.normalisation.white
+    kind = f", {config.channels}-channel" if config.channels != 3 else ""
+    kind += f", with levels from {min(black):g} to {max(white):g}" if black and white else ""
     start = config.origin or config.init or "random weights"
     norm = f", BatchNorm over {config.norm_batch}" if config.norm_batch else ""
     return "\n".join(
         [
-            f"data      {len(index):,} images from {config.data}, at {config.image_size} px{skipped}",
+            f"data      {len(index):,} images from {sources}, at {config.image_size} px{kind}{skipped}",
             f"model     {config.method.name} on {config.backbone.name}{small}, from {start}",
             f"training  {total_steps:,} steps ({total_steps * config.batch_size / epoch_size:.4g} epochs) of "
             f"{config.batch_size} images{norm}; {optimizer.name}, peak rate {optimizer.peak_lr(config.batch_size):.3g}",
@@ -71,4 +112,5 @@ def _status(row: dict[str, Any], images_left: int) -> str:
     loss = "not finite" if row["loss"] is None else f"{row['loss']:.4f}"
     left = timedelta(seconds=round(images_left / row["images_per_s"]))
     skipped = f"  {row['skipped']:.0f} steps skipped for non-finite gradients" if row.get("skipped") else ""
-    return f"loss {loss}  {row['images_per_s']:,.0f} images/s  {left} left{skipped}"
+    bad = f"  {row['bad_files']:.0f} bad files" if row.get("bad_files") else ""
+    return f"loss {loss}  {row['images_per_s']:,.0f} images/s  {left} left{skipped}{bad}"

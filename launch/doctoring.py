@@ -1,7 +1,6 @@
 """One `doctor` command: every node's checks, then an all-reduce among the workers."""
 
 import json
-import os
 import tempfile
 import threading
 import uuid
@@ -9,20 +8,19 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
 from untaught.core.config import Layout
 from untaught.core.extensions import canonical_name, source_digest
 from untaught.core.lock import LOCK
 from untaught.core.registry import load_method
 from untaught.core.run_folder import RunFolder
-from untaught.core.storage import as_path, is_remote, remove_folder, write_text
+from untaught.core.storage import as_path, remove_folder, write_text
 from untaught.data_pipeline.errors import UserError
-from untaught.data_pipeline.index import index_folder
+from untaught.data_pipeline.sources import open_index
+from untaught.data_pipeline.stores import is_remote
 from untaught.launch.cluster import LOCAL
 from untaught.launch.errors import WorkerError
 from untaught.launch.launchers import Launcher, Offer
-from untaught.launch.node_checks import Needs
+from untaught.launch.node_checks import Needs, first_locations
 from untaught.launch.worker import ALL_REDUCE_REPORT, Assignment
 
 
@@ -42,7 +40,7 @@ def run_doctor(launcher: Launcher, asked: dict[str, Any]) -> dict[str, Any]:
             run=str(scratch),
             method=method,
             method_source=method and source_digest(load_method(method)),
-            image=data and os.fsdecode(index_folder(data).files(torch.tensor([0]))[0]),
+            data=first_locations(open_index(data)) if data else [],
             libraries=["deepspeed"] * layout.uses_deepspeed,
             thorough=True,
         )

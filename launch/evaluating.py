@@ -12,16 +12,16 @@ from untaught.core.evaluation.linear import linear_probe, top_k
 from untaught.core.hardware import Hardware, tuned_process
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.executors import ExecutorName, default_executor
-from untaught.data_pipeline.index import index_folder
 from untaught.data_pipeline.settings import Settings
+from untaught.data_pipeline.sources import open_index
 from untaught.launch.display import new_console
 
 
 class Evaluation(Settings):
     protocol: Literal["knn", "linear"]
     encoder: str
-    train: str
-    test: str
+    train: str | list[str]
+    test: str | list[str]
     k: PositiveInt
     temperature: PositiveFloat
     seed: NonNegativeInt
@@ -36,7 +36,7 @@ class Evaluation(Settings):
 
 def run_evaluation(asked: dict[str, Any], quiet: bool) -> dict[str, Any]:
     settings, console = Evaluation.parse(asked), new_console(quiet)
-    train, test = (index_folder(data).sample(settings.limit, settings.seed) for data in (settings.train, settings.test))
+    train, test = (open_index(data).sample(settings.limit, settings.seed) for data in (settings.train, settings.test))
     train_labels, test_labels = (labels_by_name(index, train.classes) for index in (train, test))
     encoder = load_encoder(settings.encoder, settings.method.get("name"), settings.backbone.get("name"))
     kind, precision = Hardware.detect().choose(settings.device, settings.precision)

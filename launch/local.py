@@ -1,5 +1,6 @@
 """Workers on this machine: one in the calling process, or several through PyTorch's launcher."""
 
+import json
 import logging
 import signal
 import tempfile
@@ -38,9 +39,11 @@ class _Workers(SubprocessContext):
 
 
 def _run_workers(assignment: Assignment) -> None:
-    layout, arguments = assignment.layout, [assignment.model_dump_json(exclude={"files"})]
-    if failure := run_processes("untaught.launch.worker", arguments, layout.workers, layout.cpus_per_worker or 1):
-        raise first_failure(assignment.folder, failure)
+    layout = assignment.layout
+    with tempfile.NamedTemporaryFile(prefix="untaught-") as file:
+        Path(file.name).write_text(json.dumps(assignment.model_dump()))
+        if failure := run_processes("untaught.launch.worker", [file.name], layout.workers, layout.cpus_per_worker or 1):
+            raise first_failure(assignment.folder, failure)
 
 
 def run_processes(module: str, arguments: list[str], count: int, threads: int, quiet: bool = False) -> str | None:

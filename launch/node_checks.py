@@ -5,7 +5,7 @@ import platform
 import tempfile
 import uuid
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -24,10 +24,13 @@ from untaught.core.storage import as_path
 from untaught.core.tracking import versions
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.executors import default_executor
-from untaught.data_pipeline.index import index_folder
-from untaught.data_pipeline.loader import Loader, Normalisation
-from untaught.data_pipeline.reader import read_picture
+from untaught.data_pipeline.index import Index
+from untaught.data_pipeline.listing import version
+from untaught.data_pipeline.loader import Loader
+from untaught.data_pipeline.normalisation import Normalisation
 from untaught.data_pipeline.settings import Settings
+from untaught.data_pipeline.sources import open_index
+from untaught.data_pipeline.stores import is_remote
 from untaught.data_pipeline.synthetic import generate_images
 from untaught.data_pipeline.views import STRONG, resolve_views
 
@@ -37,7 +40,7 @@ class Needs(Settings):
     method: str | None = None
     method_source: str | None = None
     files: dict[str, str] = {}  # users' code that is not installed
-    image: str | None = None  # one file of the data
+    data: list[str] = []  # some of its files, any of which will do
     libraries: list[str] = []
     thorough: bool = False  # also compare pixels and kernels
 
@@ -59,8 +62,8 @@ def inspect_node(needs: Needs, name: str | None = None) -> NodeReport:
     checks |= {library: partial(_library, library) for library in needs.libraries}
     if needs.method:
         checks["method"] = partial(_method, needs.method, needs.method_source)
-    if needs.image:
-        checks["data"] = partial(_data, needs.image)
+    if needs.data:
+        checks["data"] = partial(_data, needs.data)
     if needs.thorough:
         checks |= {"DALI's pixels": partial(_pixels, device), "fused kernels": partial(_kernels, device)}
     passed, failed = {}, {}
@@ -93,16 +96,27 @@ def _method(name: str, digest: str | None) -> str:
     return "installed"
 
 
-def _data(image: str) -> str:
-    read_picture(os.fsencode(image))
-    return "readable"
+def first_locations(index: Index) -> list[str]:
+    """Files from across the data, for `Needs`."""
+    rows = torch.linspace(0, len(index) - 1, 16, dtype=torch.float64).long()
+    containers = [index.containers[number] for number in index.places_of(rows)[:, 0].tolist()]
+    pairs = zip(containers, index.locations(rows), strict=True)
+    return [file if c.kind == "files" else c.location for c, file in pairs if c.kind != "dataset"]
+
+
+def _data(locations: list[str]) -> str:
+    for location in locations:
+        with suppress(OSError):
+            if version(location) and (is_remote(location) or os.access(location, os.R_OK)):
+                return "readable"
+    raise UserError(f"Cannot read {locations[0]} here, nor other files of the data.")
 
 
 def _pixels(device: torch.device) -> str:
     if default_executor() != "dali":
         return "not checked: DALI is not installed"
     with tempfile.TemporaryDirectory() as scratch:
-        index, views = index_folder(generate_images(Path(scratch), 8, (120, 160))), []
+        index, views = open_index(generate_images(Path(scratch), 8, (120, 160))), []
         for executor in ("dali", "torch"):
             loader = Loader(
                 index, resolve_views([STRONG.but(normalise=False)], 96), Normalisation(), executor, device, 1

@@ -1,6 +1,5 @@
 """One `plan` command: what a run would need on some GPUs, without allocating its model."""
 
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,9 @@ from untaught.core.footprint import activation_memory, disk_space, pixel_memory,
 from untaught.core.hardware import Hardware
 from untaught.core.layout import fit_to_hardware
 from untaught.core.run_folder import MetricsTail, RunFolder
-from untaught.data_pipeline.index import Index, index_folder
+from untaught.data_pipeline.index import Index
 from untaught.data_pipeline.settings import Settings
+from untaught.data_pipeline.sources import open_index
 from untaught.data_pipeline.synthetic import generate_images
 from untaught.launch.resolve import resolve
 from untaught.launch.verbs import pretrain
@@ -33,8 +33,8 @@ def run_planning(asked: dict[str, Any], machines: Machines, measure: bool) -> di
     with tempfile.TemporaryDirectory() as name:
         scratch, index = Path(name), None
         if "data" not in asked:
-            asked = {**asked, "data": str(generate_images(scratch / "images", 16, (375, 500)))}
-            index = index_folder(asked["data"]).select(torch.arange(machines.images) % 16)
+            asked = {**asked, "data": str(generate_images(scratch / "images", 512 if measure else 16, (375, 500)))}
+            index = open_index(asked["data"]).select(torch.arange(machines.images) % 16)
         config, index, findings = resolve(RunFolder(scratch / "run"), {"workers": machines.gpus, **asked}, index)
         memory = round(machines.gpu_memory * _GIB)
         hardware = Hardware(machines.gpus, memory, gpu_bf16=True, cores=machines.gpus, host_memory=0, cpu_bf16=False)
@@ -65,13 +65,18 @@ def run_planning(asked: dict[str, Any], machines: Machines, measure: bool) -> di
 
 def _rate_of_one_worker(config: RunConfig, index: Index, precision: str, out: Path) -> float:
     """Really trains, on this machine: up to two of the plan's micro-batches a step."""
-    batch = min(config.batch_size // config.workers, 2 * config.rows_per_worker)
-    (data := out / "data").mkdir(parents=True)
-    for number, file in enumerate(index.files(torch.arange(batch) % len(index))):
-        (data / f"{number}{Path(os.fsdecode(file)).suffix}").symlink_to(os.fsdecode(file))
+    batch = min(config.batch_size // config.workers, 2 * config.rows_per_worker, int((index.whole or [len(index)])[0]))
     kept = {"method", "backbone", "optimizer", "views", "image_size", "loader", "activation_checkpointing"}
     settings = {**config.model_dump(include=kept), "precision": precision, "tracking": "none", "log_every": 1}
-    pretrain(data, out=out / "run", batch_size=batch, max_steps=_WARMUP_STEPS + _TIMED_STEPS, set=settings, quiet=True)
+    pretrain(
+        config.data,
+        out=out / "run",
+        limit=8 * batch,
+        batch_size=batch,
+        max_steps=_WARMUP_STEPS + _TIMED_STEPS,
+        set=settings,
+        quiet=True,
+    )
     rows = MetricsTail(RunFolder(out / "run")).read()
     return _TIMED_STEPS * batch / (rows[-1]["time"] - rows[_WARMUP_STEPS - 1]["time"])
 

@@ -6,8 +6,6 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
-import torch
-
 from untaught.core.checkpoint import clear_after, first_intact, saved_steps
 from untaught.core.config import LAYOUT, OPERATIONAL, RunConfig, seconds
 from untaught.core.extensions import files_to_ship
@@ -16,14 +14,18 @@ from untaught.core.lock import exclusively
 from untaught.core.run_folder import MetricsTail, RunFolder
 from untaught.core.storage import atomically
 from untaught.core.tracking import how_to_open
+from untaught.data_pipeline.datasets import datasets_to_ship
 from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.index_files import save_index
+from untaught.data_pipeline.sources import listed
+from untaught.launch.data_changes import describe_changes
 from untaught.launch.detach import DETACHED
 from untaught.launch.dispatch import require
-from untaught.launch.display import describe_layout, describe_run, new_console, showing_progress
+from untaught.launch.display import describe_layout, describe_run, find_images, new_console, showing_progress
 from untaught.launch.errors import RunStopped, WorkersLost
 from untaught.launch.failures import forget_failures
 from untaught.launch.launchers import Launcher
-from untaught.launch.node_checks import Needs
+from untaught.launch.node_checks import Needs, first_locations
 from untaught.launch.origin import copy_origin
 from untaught.launch.resolve import resolve
 from untaught.launch.stopping import catching_signals, relaying
@@ -36,7 +38,7 @@ class Pretraining:
         self.started = time.monotonic()
         self.folder, self.launcher, self.console = folder, launcher, new_console(quiet)
         self.saved = folder.read_config()
-        self.config, self.index, self.findings = resolve(folder, asked)
+        self.config, self.index, self.findings = resolve(folder, asked, console=self.console)
         self.counts = worker_counts(self.config)
         self.total = self.config.clock(self.findings.epoch_size).total
         if self.config.uses_deepspeed or self.counts[-1] > 1 or self.config.offload_optimizer:
@@ -51,7 +53,12 @@ class Pretraining:
                 raise UserError(f"Another command has just started a run in {folder.path}. Choose another --out.")
             left = config.time_limit and seconds(config.time_limit) - (time.monotonic() - self.started)
             stack.enter_context(relaying(stop, folder, left or None))
-            assignment = None if self._finished() else self._prepare(stop)
+            finished = self._finished()
+            if not finished and saved_steps(folder):
+                now = find_images(config.data, self.console, with_labels=bool(self.index.classes))
+                if changes := describe_changes(self.index, now):
+                    new_console().print(changes)
+            assignment = None if finished else self._prepare(stop)
             self.console.print(describe_run(self.config, self.index, self.total, self.findings.epoch_size))
             # A job's own store would stay on a node; the run folder has everything for a later upload.
             if config.tracking == "mlflow" and (DETACHED not in os.environ or os.environ.get("MLFLOW_TRACKING_URI")):
@@ -61,9 +68,13 @@ class Pretraining:
                 self.console.print("This run has finished already.")
             else:
                 self._supervise(assignment, stop)
+        if bad := folder.bad_files.exists() and folder.bad_files.read_bytes().count(b"\n"):
+            new_console().print(
+                f"{bad:,} images could not be read, and others stood in for them: see {folder.bad_files}"
+            )
         self.console.print(f"The encoder is in {folder.encoder}")
         last = MetricsTail(folder).read()[-1:] or [{"step": self.total}]
-        return {"run": str(folder.path), "encoder": str(folder.encoder), **last[0]}
+        return {"run": str(folder.path), "encoder": str(folder.encoder), **last[0], "bad_files": int(bad)}
 
     def _finished(self) -> bool:
         """Then it needs no workers, though it may still have something to send to MLflow."""
@@ -92,7 +103,7 @@ class Pretraining:
         folder.write_config(self.saved)
         if not saved_steps(folder):
             with atomically(folder.index) as partial:
-                self.index.save(partial)
+                save_index(self.index, partial)
         if config.origin and not saved_steps(folder):
             copy_origin(config, folder)
         checkpoint = first_intact(folder, saved_steps(folder), warn=new_console().print)
@@ -106,6 +117,7 @@ class Pretraining:
             step=step,
             parameters=self.findings.trainable + self.findings.frozen,
             files=self._files(),
+            datasets=datasets_to_ship(listed(config.data)) if fitted.uses_deepspeed or config.address else {},
         )
 
     def _changed(self, fitted: RunConfig) -> bool:
@@ -121,7 +133,7 @@ class Pretraining:
             method=config.method.name,
             method_source=config.method_source,
             files=self._files(),
-            image=os.fsdecode(self.index.files(torch.tensor([0]))[0]),
+            data=first_locations(self.index),
             libraries=["deepspeed"] * config.uses_deepspeed + ["nvidia.dali"] * (config.loader == "dali"),
         )
 

@@ -30,8 +30,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from untaught.core.config import Layout, seconds
 from untaught.core.run_folder import MetricsTail
-from untaught.core.storage import is_remote, repeating
+from untaught.core.storage import repeating
 from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.stores import is_remote
 from untaught.launch.cluster import CONNECTED, LOCAL
 from untaught.launch.failures import as_process
 from untaught.launch.launchers import Offer

@@ -1,11 +1,9 @@
 """From what the user asked for to a whole config: a new run's defaults, or a saved run's settings."""
 
-import statistics
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
+from rich.console import Console
 from timm.models.vision_transformer import VisionTransformer
 
 from untaught.core.architectures import examine, is_plugin
@@ -22,40 +20,52 @@ from untaught.core.rehearsal import Findings, rehearse
 from untaught.core.run_folder import RunFolder
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.executors import default_executor
-from untaught.data_pipeline.index import Index, index_folder
-from untaught.data_pipeline.reader import read_picture
+from untaught.data_pipeline.index import Index
+from untaught.data_pipeline.index_files import load_index
+from untaught.data_pipeline.sources import canonical_sources
+from untaught.data_pipeline.survey import Survey, survey
 from untaught.data_pipeline.views import SMALL_IMAGE_SIZE, View
+from untaught.launch.display import find_images, new_console
 from untaught.launch.origin import check_origin, open_origin, split_origin
 from untaught.launch.overrides import NAMED, merge
 
 DEFAULT_METHOD = "simclr"
-_SIZE_SAMPLE = 32  # images
+
+Find = Callable[[RunConfig], Index]
 
 
-def resolve(folder: RunFolder, asked: dict[str, Any], index: Index | None = None) -> tuple[RunConfig, Index, Findings]:
+def resolve(
+    folder: RunFolder, asked: dict[str, Any], index: Index | None = None, console: Console | None = None
+) -> tuple[RunConfig, Index, Findings]:
     """Raises for every mistake that can be found without the hardware. `index` stands in for a new run's data."""
     asked, saved = _canonical(asked), folder.read_config()
+
+    def find(config: RunConfig) -> Index:
+        with_labels = load_method(config.method.name).needs_labels
+        whole = index or find_images(config.data, console or new_console(quiet=True), with_labels)
+        return whole.sample(config.limit, config.seed)
+
     if saved is None or saved_steps(folder):
-        return _resolve(folder, saved, asked, index)
+        return _resolve(folder, saved, asked, find)
     # An encoder is written just before its checkpoint is committed, so a kill may leave the one without the other.
     if folder.encoder.exists() and not any(folder.checkpoints.glob("step-*")):
         raise UserError(f"{folder.path} has an encoder but no checkpoint, so it cannot resume. Choose another --out.")
     try:
-        return _resolve(folder, saved, asked, index)
+        return _resolve(folder, saved, asked, find)
     except UserError:  # a run that has saved nothing yet may start again with other settings
         if folder.encoder.exists():
             raise
-        return _resolve(folder, None, asked, index)
+        return _resolve(folder, None, asked, find)
 
 
 def _resolve(
-    folder: RunFolder, saved: dict[str, Any] | None, asked: dict[str, Any], index: Index | None
+    folder: RunFolder, saved: dict[str, Any] | None, asked: dict[str, Any], find: Find
 ) -> tuple[RunConfig, Index, Findings]:
     origin = None
     if saved is not None:
         defaults = _without_layout(saved)
         asked = _as_resumed(folder, saved, asked)
-        index = Index.load(folder.index) if saved_steps(folder) else _index(RunConfig.parse(saved))
+        index = load_index(folder.index.open("rb")) if saved_steps(folder) else find(RunConfig.parse(saved))
     elif asked.get("origin"):
         source, settings, checkpoint = open_origin(asked["origin"])
         origin, asked = (settings, checkpoint), {**asked, "origin": f"{source.path}@{checkpoint.step}"}
@@ -65,9 +75,12 @@ def _resolve(
             defaults["norm_batch"] = None
         draft = RunConfig.parse(merge(defaults, asked))
         same_images = all(getattr(draft, key) == settings[key] for key in ("data", "limit", "seed"))
-        index = Index.load(source.index) if same_images else _index(draft)
+        index = load_index(source.index.open("rb")) if same_images else find(draft)
+        if same_images and any(container.kind in ("tar", "parquet") for container in index.containers):
+            index = find(draft)  # they may have been rewritten
+        defaults["shuffle"] = settings.get("shuffle", "full") if same_images else _shuffle(index)
     else:
-        defaults, index = _new_run(asked, index)
+        defaults, index = _new_run(asked, find)
     method = load_method(merge(defaults, asked)["method"]["name"])
     config = RunConfig.parse({**merge(defaults, asked), "method_source": source_digest(method), "views": {}})
     _check(config, index)
@@ -121,10 +134,10 @@ def _follow_optimizer(defaults: dict[str, Any], asked: Mapping[str, Any]) -> Non
 
 
 def _canonical(asked: dict[str, Any]) -> dict[str, Any]:
-    for key in (*NAMED, "views"):
+    for key in (*NAMED, "views", "normalisation"):
         if not isinstance(asked.get(key, {}), Mapping):
             raise UserError(f"Bad setting {key}={asked[key]!r}: it is a group of settings, as in {key}.NAME=VALUE.")
-    asked = merge(asked, {"data": str(Path(asked["data"]).expanduser().resolve())})
+    asked = merge(asked, {"data": canonical_sources(asked["data"])})
     for key, tidy in (("method", canonical_name), ("backbone", _backbone_name), ("optimizer", str.lower)):
         if "name" in asked.get(key, {}):
             asked[key]["name"] = tidy(str(asked[key]["name"]))
@@ -140,20 +153,17 @@ def _backbone_name(name: str) -> str:
     return canonical_name(name) if names_a_file(name) else name.removeprefix("timm/")
 
 
-def _index(config: RunConfig) -> Index:
-    return index_folder(config.data).sample(config.limit, config.seed)
-
-
-def _new_run(asked: dict[str, Any], index: Index | None) -> tuple[dict[str, Any], Index]:
+def _new_run(asked: dict[str, Any], find: Find) -> tuple[dict[str, Any], Index]:
     name = asked.get("method", {}).get("name", DEFAULT_METHOD)
     method = load_method(name)
     # The paper's recipe first, to have the user's values checked before they choose the real defaults.
-    draft = RunConfig.parse(merge(_recipe(name, method, small=False), asked))
+    draft = RunConfig.parse(merge(_recipe(name, method, small=False), asked) | {"normalisation": {}})
     pretrained = _as_pretrained(draft, asked)
-    index = index or _index(draft)
-    image_size = draft.image_size if "image_size" in asked else _image_size(index, draft.image_size)
+    index = find(draft)
+    sample = survey(index, draft.cache_size)
+    image_size = draft.image_size if "image_size" in asked else _image_size(sample.side, draft.image_size)
     defaults = _recipe(name, method, small=image_size <= SMALL_IMAGE_SIZE)
-    defaults = merge(defaults, pretrained)
+    defaults = merge(defaults, pretrained, _for_these_pixels(sample, pretrained, asked), {"shuffle": _shuffle(index)})
     if method.recipe.vit and issubclass(examine(merge(defaults, asked)["backbone"]["name"])[0], VisionTransformer):
         defaults = merge(defaults, method.recipe.vit)
     _follow_optimizer(defaults, asked)
@@ -180,11 +190,25 @@ def _recipe(name: str, method: type[Method], small: bool) -> dict[str, Any]:
     return merge(defaults, {"epochs": defaults["recipe_epochs"]})
 
 
-def _image_size(index: Index, largest: int) -> int:
+def _for_these_pixels(sample: Survey, pretrained: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+    """Weights from --init keep their channels and statistics wherever the images can be given those."""
+    theirs, channels = pretrained.get("normalisation"), asked.get("channels")
+    if theirs and not channels and (len(theirs["mean"]), sample.channels) == (3, 1):
+        channels = 3
+    measured = sample.normalisation(channels and int(channels), asked.get("normalisation")).model_dump()
+    channels = len(measured["mean"])
+    if theirs and len(theirs["mean"]) == channels:
+        measured |= {key: value for key, value in theirs.items() if value is not None}
+    colour = {} if channels == 3 else dict.fromkeys(("saturation", "hue", "greyscale", "one_channel"), 0)
+    return {"channels": channels, "normalisation": measured, "views": colour}
+
+
+def _shuffle(index: Index) -> str:
+    return "blocks" if any(container.in_blocks for container in index.containers) else "full"
+
+
+def _image_size(side: int, largest: int) -> int:
     """The usual shorter side, as a multiple of 8 or 32 so that patches and strides divide it."""
-    sample = index.sample(_SIZE_SAMPLE, seed=0)
-    pictures = map(read_picture, sample.files(torch.arange(len(sample))))
-    side = statistics.median_low(min(picture.height, picture.width) for picture in pictures)
     stride = 8 if side <= SMALL_IMAGE_SIZE else 32
     return min(max(-(-side // stride) * stride, 16), largest)
 
@@ -204,6 +228,8 @@ def _check(config: RunConfig, index: Index) -> None:
             f"A batch of {config.batch_size} is more than the {len(index)} images there are. "
             "Lower --batch-size or --workers."
         )
+    if config.channels != config.normalisation.channels:
+        raise UserError(f"The run has {config.channels} channels, so normalisation.mean needs as many values.")
     if config.loader == "dali" and default_executor() != "dali":
         raise UserError("DALI is not installed here. Use --set loader=torch.")
     if config.gpu_type and config.address in (None, "local"):

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from untaught.core.run_folder import RunFolder
-from untaught.core.storage import is_remote, repeating
+from untaught.core.storage import repeating
+from untaught.data_pipeline.stores import is_remote
 
 SCHEDULER_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 

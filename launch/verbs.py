@@ -1,14 +1,38 @@
 """The public functions. Each imports its machinery when called, so that `--help` needs no PyTorch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import wraps
+from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Data = Any  # a folder, manifest, shard, pattern or URL; a map-style data set; or a list of these
 Overrides = Mapping[str, Any] | Sequence[str]
 
 
+def _takes_data(verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Turns a verb's DATA arguments into text, which is all that settings hold."""
+
+    @wraps(verb)
+    def with_names(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        from untaught.data_pipeline.datasets import naming
+
+        given = signature(verb).bind(*args, **kwargs).arguments
+        with ExitStack() as stack:
+            names = {
+                key: stack.enter_context(naming(given[key])) for key in ("data", "train", "test", "val") if key in given
+            }
+            return verb(**given | names)  # type: ignore[call-arg]
+
+    return with_names
+
+
+@_takes_data
 def pretrain(
-    data: str | Path,
+    data: Data,
     *,
     out: str | Path,
     method: str | None = None,
@@ -56,12 +80,13 @@ def pretrain(
     return with_launcher(asked, lambda launcher, asked: Pretraining(RunFolder.at(out), asked, launcher, quiet).run())
 
 
+@_takes_data
 def evaluate(
     protocol: str,
     encoder: str | Path,
     *,
-    train: str | Path,
-    test: str | Path,
+    train: Data,
+    test: Data,
     epochs: float | None = None,
     k: int = 20,
     temperature: float = 0.07,
@@ -83,8 +108,9 @@ def evaluate(
     return run_evaluation(asked, quiet)
 
 
+@_takes_data
 def plan(
-    data: str | Path | None = None,
+    data: Data = None,
     *,
     gpus: int = 1,
     gpu_memory: float = 80,
@@ -108,8 +134,9 @@ def plan(
     return run_planning(asked, Machines.parse({"gpus": gpus, "gpu_memory": gpu_memory, "images": images}), measure)
 
 
+@_takes_data
 def doctor(
-    data: str | Path | None = None,
+    data: Data = None,
     *,
     out: str | Path | None = None,
     method: str | None = None,
@@ -123,6 +150,55 @@ def doctor(
     from untaught.launch.doctoring import run_doctor
 
     return with_launcher(asked, run_doctor)
+
+
+@_takes_data
+def pack(
+    data: Data,
+    *,
+    out: str | Path,
+    image_size: int | None = None,
+    quality: int | None = None,
+    shard_size: int | None = None,
+    workers: int | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Writes WebDataset shards into `out`, or finishes them. `image_size` caps the shorter side."""
+    asked = _gather(locals(), "out", "quiet")
+    from untaught.launch.packing import Packing, run_packing
+
+    return run_packing(Packing.parse(asked), out, quiet)
+
+
+@_takes_data
+def inspect(data: Data, *, limit: int | None = None, quiet: bool = False) -> dict[str, Any]:
+    """Reads every image. Returns counts, formats, sizes, channels, classes, exact duplicates and bad files."""
+    asked = _gather(locals(), "quiet")
+    from untaught.launch.inspecting import Inspection, run_inspection
+
+    return run_inspection(Inspection.parse(asked), quiet)
+
+
+@_takes_data
+def preview(
+    data: Data,
+    *,
+    out: str | Path = "preview.png",
+    method: str | None = None,
+    backbone: str | None = None,
+    teacher: str | Path | None = None,
+    image_size: int | None = None,
+    count: int = 8,
+    seed: int | None = None,
+    config: str | Path | None = None,
+    set: Overrides | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Draws what the method's backbone is shown of `count` images, as a PNG."""
+    asked = _gather({**locals(), "method.teacher": teacher}, "out", "count", "quiet", "teacher")
+    from untaught.launch.previewing import run_preview
+
+    return run_preview(asked, out, count, quiet)
 
 
 def methods() -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -22,7 +23,8 @@ from untaught.core.run_folder import RunFolder
 from untaught.core.storage import write_text
 from untaught.core.trainer import Trainer
 from untaught.core.world import World
-from untaught.data_pipeline.index import Index
+from untaught.data_pipeline.datasets import receive_datasets
+from untaught.data_pipeline.index_files import load_index
 from untaught.data_pipeline.settings import Settings
 from untaught.launch.failures import as_process, log
 from untaught.launch.processes import end_with_parent
@@ -38,6 +40,7 @@ class Assignment(Settings):
     step: int | None = None  # of the checkpoint to start from
     parameters: int = 0
     files: dict[str, str] = {}  # users' code that is not installed
+    datasets: dict[str, str] = {}
 
     @property
     def folder(self) -> RunFolder:
@@ -48,6 +51,7 @@ def work(assignment: Assignment, stop: threading.Event, rank: int = 0, gpu: int 
     """`rendezvous` says where to meet the others, in the terms of `init_process_group`."""
     folder, step = assignment.folder, assignment.step
     receive_files(assignment.files)
+    receive_datasets(assignment.datasets)
     with _joined(assignment.layout, rank, gpu, rendezvous) as world:
         log.info(
             "Worker %d of %d is process %d, on %s, from step %d", rank, world.size, os.getpid(), world.device, step or 0
@@ -58,7 +62,7 @@ def work(assignment: Assignment, stop: threading.Event, rank: int = 0, gpu: int 
         config = RunConfig.parse(folder.read_config() or {})
         with tuned_process(world.device, config.precision, assignment.parameters), listening(stop, folder):
             resume = None if step is None else open_checkpoint(folder, step)
-            Trainer(folder, config, Index.load(folder.index), world, resume).run(stop.is_set)
+            Trainer(folder, config, load_index(folder.index.open("rb")), world, resume).run(stop.is_set)
 
 
 @contextmanager
@@ -95,6 +99,6 @@ def _time_all_reduce(folder: RunFolder, world: World) -> None:
 
 if __name__ == "__main__":
     end_with_parent(signal.SIGKILL)
-    given, own_rank = Assignment.model_validate_json(sys.argv[1]), int(sys.argv[2])
+    given, own_rank = Assignment.model_validate_json(Path(sys.argv[1]).read_bytes()), int(sys.argv[2])
     with as_process(given.folder, f"worker-{own_rank}"), catching_signals(SCHEDULER_SIGNALS) as signalled:
         work(given, signalled, own_rank, own_rank, init_method=sys.argv[3])

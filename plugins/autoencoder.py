@@ -24,6 +24,7 @@ class Autoencoder(Method):
         optimizer=Optimizer(name="adamw", lr=1e-3, lr_scaling="none", warmup_epochs=1),
         small={
             "backbone": "resnet18",
+            "batch_size": 64,
             "optimizer": {"lr": 3e-3},
             "method": {"code": 128, "decoder_width": 64},
             "views": {"crop": (0.8, 1)},

@@ -22,6 +22,8 @@ from untaught.core import (
     Step,
     UserError,
     View,
+    by_example,
+    by_view,
     cut_patches,
 )
 
@@ -104,7 +106,7 @@ class CPC(Method):
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         n = self.config.grid
-        z = self.backbone(batch.views[0].flatten(0, 1)).unflatten(0, (len(batch), n, n))
+        z = by_example(self.backbone(by_view(batch.views[0])), len(batch)).unflatten(1, (n, n))
         targets, predictions = zip(*(head(z.rot90(turn, (1, 2))) for turn, head in enumerate(self.heads)), strict=True)
         return {"targets": torch.stack(targets, 1), "predictions": torch.stack(predictions, 1)}
 

@@ -26,6 +26,7 @@ from untaught.core import (
     Step,
     Teacher,
     by_example,
+    by_view,
     cross_view_entropy,
     join_by_size,
     mlp,
@@ -35,8 +36,13 @@ from untaught.core import (
 
 
 def projector(width: int, config: Any) -> nn.Sequential:
-    layers = mlp(width, config.hidden, config.hidden, config.dim, norm=False, activation=nn.GELU)
+    layers = mlp(width, config.hidden, config.hidden, config.dim, norm=config.head_norm, activation=nn.GELU)
     return layers.apply(init_weights_vit_timm)
+
+
+def each_token(layers: nn.Module, tokens: Tensor) -> Tensor:
+    """[n, tokens, width] through layers that may have BatchNorm, which takes rows in the order of `torch.cat`."""
+    return by_example(layers(by_view(tokens)), len(tokens))
 
 
 class Head(nn.Module):
@@ -55,6 +61,7 @@ class DINO(Method):
         prototypes: PositiveInt = 65536
         hidden: PositiveInt = 2048
         dim: PositiveInt = 256
+        head_norm: bool = False  # BatchNorm in the projector, without which a short run barely starts
         learn_gain: bool = False  # of each prototype
         drop_path: float = Field(0.1, ge=0, lt=1)
         momentum: float = Field(0.996, ge=0, le=1)  # rises to 1
@@ -78,7 +85,7 @@ class DINO(Method):
         small={
             "backbone": "vit_tiny_patch16_224",
             "optimizer": {"lr": 2e-3},
-            "method": {"prototypes": 1024, "hidden": 512, "momentum": 0.9},
+            "method": {"prototypes": 1024, "hidden": 512, "momentum": 0.9, "head_norm": True},
             "views": {"blur": 0, "local": {"count": 2, "crop": (0.15, 0.4)}},
         },
     )  # fmt: skip

@@ -47,7 +47,7 @@ class Distill(Method):
         if not config.teacher:
             raise UserError("distill needs --teacher: a run folder, or a timm model such as vit_base_patch14_dinov2.")
         encoder = load_encoder(config.teacher).to(torch.get_default_device())
-        if not isinstance(teacher := encoder.network, Backbone) or encoder.channels != data.channels:
+        if not isinstance(teacher := encoder.network, Backbone) or data.channels not in (encoder.channels, 1):
             raise UserError(f"--teacher {config.teacher} must be a plain backbone for {data.channels} channels.")
         self.size = teacher.fit(config.teacher_size or min(max(data.image_size, 64), encoder.image_size))
         self.teacher, self.backbone = Teacher(encoder, momentum=None), backbone()

@@ -9,7 +9,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from untaught.core import Backbones, Batch, Data, Loss, Step, by_example, join_by_size, soft_cross_entropy
-from untaught.plugins.dino import DINO, Head
+from untaught.plugins.dino import DINO, Head, each_token
 
 
 class EsViT(DINO):
@@ -43,8 +43,8 @@ class EsViT(DINO):
         return {
             "s": by_example(self.projector(torch.cat(features)), b),
             "t": by_example(self.teacher.run(lambda network: network[1](t)), b),
-            "s_regions": self.region_head.projector(s_regions),
-            "t_regions": self.region_head.teacher(t_regions),
+            "s_regions": each_token(self.region_head.projector, s_regions),
+            "t_regions": each_token(self.region_head.teacher, t_regions.flatten(1, 2)).unflatten(1, (2, -1)),
             "match": match,
             "crop": crop,
         }

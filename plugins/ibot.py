@@ -20,7 +20,7 @@ from untaught.core import (
     join_by_size,
     soft_cross_entropy,
 )
-from untaught.plugins.dino import DINO, Head
+from untaught.plugins.dino import DINO, Head, each_token
 
 
 class IBOT(DINO):
@@ -63,13 +63,13 @@ class IBOT(DINO):
         t_features, t = self.teacher.run(lambda network: network[0].dense(x))
         s = s.flatten(1, 2).take_along_dim(order[:, :most, None], 1)
         t = t.flatten(1, 2).take_along_dim(order[:, : None if self.centre_on_all_patches else most, None], 1)
-        t = head.teacher(t) if head else self.teacher.run(lambda network: network[1](t))
+        t = each_token(head.teacher, t) if head else self.teacher.run(lambda network: each_token(network[1], t))
         counted = masked[:, : t.shape[1], None] | self.centre_on_all_patches
         rows = {
             "features": features,
             "s": self.projector(torch.cat([features, *map(self.backbone, join_by_size(batch.views[2:]))])),
             "t": self.teacher.run(lambda network: network[1](t_features)),
-            "s_patches": (head or self).projector(s),
+            "s_patches": each_token((head or self).projector, s),
             "t_patches": t[:, :most],
             "masked": masked[:, :most],
             "t_sum": (F.normalize(t.float(), dim=-1) * counted).sum(1),

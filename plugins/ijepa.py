@@ -53,8 +53,9 @@ class IJEPA(Method):
         ),
         small={
             "backbone": "vit_tiny_patch16_224",
-            "optimizer": {"lr": 1e-3},
-            "method": {"momentum": 0.98, "predictor_width": 64, "predictor_depth": 1, "predictor_heads": 2},
+            "batch_size": 64,
+            "optimizer": {"lr": 2e-3},
+            "method": {"predictor_width": 64, "predictor_depth": 1, "predictor_heads": 2},
             "views": {"crop": (0.5, 1)},
         },
     )

@@ -12,7 +12,7 @@ class Supervised(Method):
         smoothing: float = Field(0.0, ge=0, lt=1)
 
     family = "baseline"
-    separable = True
+    separable = needs_labels = True
     recipe = Recipe(
         epochs=90,
         optimizer=Optimizer(

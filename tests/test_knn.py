@@ -10,7 +10,7 @@ from support import custom, train
 from untaught.core import UserError, load_encoder
 from untaught.core.evaluation.features import extract_features
 from untaught.core.evaluation.knn import knn_accuracy
-from untaught.data_pipeline.index import index_folder
+from untaught.data_pipeline.sources import open_index
 from untaught.launch import evaluate
 
 
@@ -33,8 +33,8 @@ def test_the_vote_is_scikit_learns(k, device):
 
 
 def test_the_loaded_encoder_takes_plain_images(images, trained, executor):
-    encoder, index = load_encoder(trained), index_folder(images)
-    pixels = torch.stack([TF.pil_to_tensor(Image.open(file)) for file in index.files(torch.arange(100))])
+    encoder, index = load_encoder(trained), open_index(images)
+    pixels = torch.stack([TF.pil_to_tensor(Image.open(file)) for file in index.locations(torch.arange(100))])
     torch.testing.assert_close(encoder(pixels), extract_features(encoder, index, executor, torch.device("cpu")))
     torch.testing.assert_close(encoder(pixels / 255), encoder(pixels))
 

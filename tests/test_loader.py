@@ -5,14 +5,15 @@ import torch
 from support import custom, trainer, wait_until
 
 from untaught.core import View
-from untaught.data_pipeline.index import index_folder
-from untaught.data_pipeline.loader import Loader, Normalisation
+from untaught.data_pipeline.loader import Loader
+from untaught.data_pipeline.normalisation import Normalisation
 from untaught.data_pipeline.resident import ResidentImages
+from untaught.data_pipeline.sources import open_index
 from untaught.data_pipeline.views import resolve_views
 
 
 def test_loading_goes_on_while_the_consumer_is_busy_and_ends_with_it(images, executor):
-    index, threads = index_folder(images), set(threading.enumerate())
+    index, threads = open_index(images), set(threading.enumerate())
     resident = ResidentImages(len(index), 16)
     loader = Loader(index, resolve_views([View()], 16), Normalisation(), executor, torch.device("cpu"), 2, resident)
     with closing(loader.load_in_order(torch.arange(100), 10)) as batches:

@@ -2,19 +2,19 @@
 
 from contextlib import closing
 
-import numpy as np
 import pytest
 import torch
 import torchvision.transforms.v2.functional as TF
 from PIL import Image
 
-from untaught.core import STRONG, UserError, View
-from untaught.data_pipeline.index import index_folder
-from untaught.data_pipeline.loader import Loader, Normalisation
+from untaught.core import STRONG, View
+from untaught.data_pipeline.loader import Loader
+from untaught.data_pipeline.normalisation import Normalisation
 from untaught.data_pipeline.operations import apply_operations, blur_radius
 from untaught.data_pipeline.parameters import draw_parameters
 from untaught.data_pipeline.randomness import derive
 from untaught.data_pipeline.resident import ResidentImages
+from untaught.data_pipeline.sources import open_index
 from untaught.data_pipeline.views import resolve_views
 
 PLAIN = View(flip=0, normalise=False)
@@ -34,7 +34,9 @@ def torchvision_operations(x, drawn, n):
 
 
 def torchvision_view(index, view, draw=0):
-    images = [TF.pil_to_tensor(Image.open(file).convert("RGB")) / 255 for file in index.files(torch.arange(len(index)))]
+    images = [
+        TF.pil_to_tensor(Image.open(file).convert("RGB")) / 255 for file in index.locations(torch.arange(len(index)))
+    ]
     seeds = derive(derive(0, torch.arange(len(index))), "item", 0, view.name, draw)
     drawn = draw_parameters(view, torch.tensor([image.shape[1:] for image in images]), seeds)
     resize = {"size": [view.size] * 2, "interpolation": TF.InterpolationMode(view.interpolation)}
@@ -75,7 +77,7 @@ def test_each_operation_is_torchvisions(changes, device):
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
 @pytest.mark.parametrize("base", [PLAIN, PLAIN.but(crop=None, centre=0.875), EVERYTHING], ids=["crop", "centre", "all"])
 def test_multi_crop_agrees_with_torchvision(photos, executor, device, base, interpolation):
-    index = index_folder(photos)
+    index = open_index(photos)
     large, small = resolve_views([base, base.but(size=24, count=2)], 96, {"interpolation": interpolation})
     expected = [torchvision_view(index, large), torchvision_view(index, small, 0), torchvision_view(index, small, 1)]
     for ours, theirs in zip(load(index, [large, small], executor, device), expected, strict=True):
@@ -86,7 +88,7 @@ def test_multi_crop_agrees_with_torchvision(photos, executor, device, base, inte
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
 def test_resident_images_agree_with_torchvision_when_first_read_and_after(images, executor, device, interpolation):
-    index, views = index_folder(images), resolve_views([EVERYTHING.but(interpolation=interpolation)], 12)
+    index, views = open_index(images), resolve_views([EVERYTHING.but(interpolation=interpolation)], 12)
     resident = ResidentImages(len(index), side=20)
     first, second = (load(index, views, executor, device, resident)[0] for _ in range(2))
     assert resident.sizes.eq(16).all() and first.equal(second)
@@ -96,7 +98,7 @@ def test_resident_images_agree_with_torchvision_when_first_read_and_after(images
 def test_batching_and_threads_change_no_pixel_in_a_mix_of_sizes(images, photos, executor, tmp_path):
     for number, file in enumerate([*sorted(images.rglob("*.jpg"))[:12], *sorted(photos.rglob("*.jpg"))[:12]]):
         (tmp_path / f"{number * 7 % 24:02}.jpg").symlink_to(file)
-    index, views = index_folder(tmp_path), resolve_views([EVERYTHING], 16)
+    index, views = open_index(tmp_path), resolve_views([EVERYTHING], 16)
     (whole,), (split,) = (
         load(index, views, executor, resident=ResidentImages(24, 16), batch_size=size, threads=threads)
         for size, threads in ((24, 2), (2, 1))
@@ -114,57 +116,13 @@ def test_photographs_are_decoded_a_few_at_a_time_and_turned_before_cropping(phot
         image.save(tmp_path / f"plain/{number}.png")
         image.rotate(90, expand=True).save(tmp_path / f"turned/{number}.png", exif=exif)
     views = resolve_views([EVERYTHING], 32)
-    expected = load(index_folder(tmp_path / "plain"), views, executor)
-    monkeypatch.setattr("untaught.data_pipeline.loader.PIXELS_AT_ONCE", 30_000)
-    torch.testing.assert_close(load(index_folder(tmp_path / "turned"), views, executor), expected)
+    expected = load(open_index(tmp_path / "plain"), views, executor)
+    monkeypatch.setattr("untaught.data_pipeline.cropping.VALUES_AT_ONCE", 30_000)
+    torch.testing.assert_close(load(open_index(tmp_path / "turned"), views, executor), expected)
 
 
 def test_then_runs_before_normalising(images, executor):
-    index, normalisation = index_folder(images), Normalisation()
+    index, normalisation = open_index(images), Normalisation()
     (plain,) = load(index, resolve_views([PLAIN], 16), executor)
     (ours,) = load(index, resolve_views([PLAIN.but(then=lambda x: 1 - x, normalise=True)], 16), executor)
     torch.testing.assert_close(ours, TF.normalize(1 - plain, normalisation.mean, normalisation.std))
-
-
-WHOLE = resolve_views([PLAIN.but(crop=None)], 32)
-
-
-def test_other_formats_and_exif_give_the_same_picture(executor, tmp_path):
-    y, x = np.indices((32, 32))
-    image = Image.fromarray(np.stack([y * 8, x * 8, x * 2 + y], 2).astype(np.uint8))
-    jpeg = {"quality": 100, "subsampling": 0}
-    for name in ("a.png", "b.bmp", "c.tiff"):
-        image.save(tmp_path / name)
-    image.save(tmp_path / "d.webp", lossless=True)
-    image.save(tmp_path / "e.jpg", format="PNG")
-    image.save(tmp_path / "f.jpg", progressive=True, **jpeg)
-    image.convert("CMYK").save(tmp_path / "g.jpg", **jpeg)
-    image.convert("RGBA").save(tmp_path / "h.png")
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    image.rotate(90).save(tmp_path / "i.jpg", exif=exif, **jpeg)
-    image.convert("L").save(tmp_path / "z.jpg", **jpeg)
-    (loaded,) = load(index_folder(tmp_path), WHOLE, executor)
-    assert (255 * loaded[:-1] - TF.pil_to_tensor(image)).abs().max() <= 4
-    assert (255 * loaded[-1] - TF.pil_to_tensor(image.convert("L"))).abs().max() <= 2
-
-
-@pytest.mark.parametrize("resident", [False, True])
-@pytest.mark.parametrize("fault", ["empty", "not an image", "truncated", "broken data", "8 bits", "No such file"])
-def test_a_bad_file_is_named(images, executor, tmp_path, fault, resident):
-    good, bad = next(images.rglob("*.jpg")).read_bytes(), tmp_path / "bad.jpg"
-    (tmp_path / "good.jpg").write_bytes(good)
-    table = good.index(b"\xff\xc4") + 5
-    contents = {
-        "not an image": b"<html>",
-        "truncated": good[:-40],
-        "broken data": good[:table] + b"\xfe" * 16 + good[table + 16 :],
-    }
-    bad.write_bytes(contents.get(fault, b""))
-    if fault == "8 bits":
-        Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(bad, format="PNG")
-    index = index_folder(tmp_path)
-    if fault == "No such file":
-        bad.unlink()
-    with pytest.raises(UserError, match=rf"bad\.jpg: .*{fault}"):
-        load(index, WHOLE, executor, resident=ResidentImages(2, 32) if resident else None)

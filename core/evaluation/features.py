@@ -33,13 +33,13 @@ def labels_by_name(index: Index, classes: tuple[str, ...]) -> Tensor:
     """The images' labels as positions in `classes`, so that a missing folder shifts nothing."""
     if unlabelled := int((index.labels == NO_LABEL).sum()):
         raise UserError(
-            f"{unlabelled} images lie directly in {index.root}, so they have no label. "
-            "Evaluation needs one folder per class."
+            f"{unlabelled} images have no label, such as {index.locations((index.labels == NO_LABEL).nonzero()[0])[0]}. "
+            "Evaluation needs one folder per class, or a label column."
         )
     if unknown := sorted(set(index.classes) - set(classes)):
         raise UserError(
-            f"{index.root} has classes that the training set lacks: {', '.join(unknown[:5])}. "
-            "Classes are matched by the names of their folders."
+            f"The test set has classes that the training set lacks: {', '.join(unknown[:5])}. "
+            "Classes are matched by name."
         )
     position = {name: label for label, name in enumerate(classes)}
     return torch.tensor([position[name] for name in index.classes])[index.labels]

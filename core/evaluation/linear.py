@@ -15,7 +15,7 @@ from untaught.core.optim.segments import Rule
 from untaught.core.step import Step
 from untaught.core.world import World
 from untaught.data_pipeline.batch import Batch
-from untaught.data_pipeline.loader import Request
+from untaught.data_pipeline.cropping import Request
 from untaught.data_pipeline.randomness import permutation
 
 RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # on standardised features

@@ -1,0 +1,180 @@
+"""From rows to each view's crops, with a stand-in for every bad file. The loader runs this ahead of the step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from untaught.data_pipeline.errors import BadFile, UserError
+from untaught.data_pipeline.executors import Executor
+from untaught.data_pipeline.fetcher import Fetcher
+from untaught.data_pipeline.normalisation import Normalisation
+from untaught.data_pipeline.parameters import ViewParameters, draw_parameters
+from untaught.data_pipeline.randomness import derive
+from untaught.data_pipeline.reader import LUMA, Picture, decode, open_picture, stored_pixels
+from untaught.data_pipeline.resident import ResidentImages
+from untaught.data_pipeline.threads import ChunkedPool
+from untaught.data_pipeline.torch_executor import resized_crop
+from untaught.data_pipeline.views import View
+
+VALUES_AT_ONCE = 3 * 2**27  # that are decoded together; a batch of camera photographs has twenty times as many
+_MOST_TRIES = 64
+
+Result = TypeVar("Result")
+
+
+class Request(NamedTuple):
+    rows: Tensor  # [b] or [b, k] rows of the index
+    seeds: Tensor  # [b]
+
+
+@dataclass
+class Job:
+    request: Request
+    rows: Tensor  # [n] with stand-ins where files are bad
+    seeds: Tensor  # [n]
+    sizes: Tensor  # [n, 2]
+    pictures: dict[int, Picture]  # by place, for all that are not resident
+    drawn: list[ViewParameters]  # for each draw of each view
+    held: Tensor  # [n] whether the image is resident
+
+
+@dataclass
+class Cropper:
+    fetcher: Fetcher
+    draws: Sequence[tuple[View, int]]
+    normalisation: Normalisation
+    executor: Executor
+    pool: ChunkedPool
+    resident: ResidentImages | None
+    device: torch.device
+    report: Callable[[int, str], None]  # hears of each bad row, from any thread
+
+    def read(self, request: Request) -> Job:
+        rows, resident = request.rows.flatten().clone(), self.resident
+        seeds = derive(request.seeds[:, None], "item", torch.arange(request.rows[0].numel())).flatten()
+        sizes = resident.sizes[rows] if resident else torch.zeros(len(rows), 2, dtype=torch.long)
+        job = Job(request, rows, seeds, sizes, {}, [], sizes[:, 0] > 0)
+        places = (~job.held).nonzero()[:, 0].tolist()
+        job.pictures = dict(zip(places, self.pool.map(partial(self._open, job), places), strict=True))
+        if resident:
+            self._keep_small(job, resident)
+        self._draw(job, list(job.pictures))
+        return job
+
+    def crop(self, job: Job) -> list[Tensor]:
+        """Each view's crops of the pictures that are not resident, in their order: from 0 to 255, on the device."""
+        parts, values = [], 0
+        group: list[int] = []
+        for place, picture in list(job.pictures.items()):
+            group.append(place)
+            values += picture.height * picture.width * picture.channels * (4 if picture.deep else 1)
+            if values >= VALUES_AT_ONCE or len(group) == len(job.pictures):
+                parts.append(self._surely(self._crop, job, group))
+                for done in group:
+                    del job.pictures[done]
+                group, values = [], 0
+        return [torch.cat(view) if len(view) > 1 else view[0] for view in zip(*parts, strict=True)]
+
+    def with_channels(self, crops: Tensor) -> Tensor:
+        """Executors give RGB, whatever the run has."""
+        if crops.shape[1] == self.normalisation.channels:
+            return crops
+        return sum(weight * plane for weight, plane in zip(LUMA, crops.split(1, 1), strict=True))  # type: ignore[return-value]
+
+    def _open(self, job: Job, places: Sequence[int]) -> list[Picture]:
+        contents = zip(places, self.fetcher.read(job.rows[list(places)]), strict=True)
+        return [self._or_stand_in(job, place, open_picture, content) for place, content in contents]
+
+    def _or_stand_in(self, job: Job, place: int, work: Callable[[Any], Picture], given: Any) -> Picture:
+        """A stand-in is a neighbour, which is likely of the same class and at hand. Its seed alone decides which."""
+        row, size = int(job.request.rows.flatten()[place]), len(self.fetcher.index)
+        for attempt in range(_MOST_TRIES):
+            try:
+                return work(given)
+            except BadFile as fault:
+                self.report(int(job.rows[place]), reason := str(fault))
+            reach = min(4 << attempt, size)
+            job.rows[place] = (row + 1 + int(derive(job.seeds[place], "stand-in", attempt)) % reach) % size
+            work, given = self._open_and_decode, self.fetcher.read(job.rows[place : place + 1])[0]
+        (location,) = self.fetcher.index.locations(job.rows[place : place + 1])
+        raise UserError(f"{_MOST_TRIES} images in a row cannot be read, such as {location}: {reason}.")
+
+    def _open_and_decode(self, content: Any) -> Picture:
+        return decode(open_picture(content), self.normalisation)
+
+    def _prepare(self, job: Job, places: Sequence[int], work: Callable[[Picture], Picture]) -> None:
+        def some(own: Sequence[int]) -> list[Picture]:
+            return [self._or_stand_in(job, place, work, job.pictures[place]) for place in own]
+
+        job.pictures.update(zip(places, self.pool.map(some, places), strict=True))
+
+    def _surely(self, work: Callable[[Job, list[int]], Result], job: Job, places: list[int]) -> Result:
+        """No executor says which file it refused. So Pillow then finds the bad ones, and failing that decodes all."""
+        with_pillow = partial(decode, normalisation=self.normalisation)
+        pictures, takes_jpegs = job.pictures, self.normalisation.channels in (1, 3)
+        waiting = [p for p in places if not (pictures[p].ready or (pictures[p].ordinary and takes_jpegs))]
+        self._prepare(job, waiting, with_pillow)
+        for remedy in (_checked, with_pillow):
+            try:
+                return work(job, places)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:
+                self._prepare(job, [place for place in places if job.pictures[place].ordinary], remedy)
+        return work(job, places)
+
+    def _keep_small(self, job: Job, resident: ResidentImages) -> None:
+        def small(places: Sequence[int]) -> list[int]:
+            pictures = ((place, job.pictures[place]) for place in places)
+            return [place for place, p in pictures if max(p.height, p.width) <= resident.side and not p.deep]
+
+        def keep(job: Job, places: list[int]) -> None:
+            if places := small(places):  # a stand-in may be large
+                pictures = [job.pictures[place] for place in places]
+                job.sizes[places] = _sizes(pictures)
+                resident.keep(job.rows[places], job.sizes[places], self.executor.decode(pictures, resident.side))
+                job.held[places] = True
+                for place in places:
+                    del job.pictures[place]
+
+        self._surely(keep, job, small(list(job.pictures)))
+
+    def _draw(self, job: Job, places: list[int]) -> None:
+        """Again whenever turning a picture upright, or a stand-in, has changed a size."""
+        sizes = _sizes([job.pictures[place] for place in places])
+        if not job.drawn or not sizes.equal(job.sizes[places]):
+            job.sizes[places] = sizes
+            job.drawn = [draw_parameters(view, job.sizes, derive(job.seeds, view.name, n)) for view, n in self.draws]
+
+    def _crop(self, job: Job, places: list[int]) -> list[Tensor]:
+        self._draw(job, places)
+        plain, deep = ([place for place in places if job.pictures[place].deep == kind] for kind in (False, True))
+        parts = []
+        if plain:
+            crops = self.executor.crop([job.pictures[p] for p in plain], [drawn.box[plain] for drawn in job.drawn])
+            parts.append(list(map(self.with_channels, crops)))
+        if deep:
+            crops_by_image = self.pool.map(lambda own: [self._crop_deep(job, place) for place in own], deep)
+            parts.append([torch.cat(view).to(self.device) for view in zip(*crops_by_image, strict=True)])
+        if len(parts) == 1:
+            return parts[0]
+        order = torch.tensor(plain + deep).argsort().to(self.device)
+        return [torch.cat(view)[order] for view in zip(*parts, strict=True)]
+
+    @staticmethod
+    def _crop_deep(job: Job, place: int) -> list[Tensor]:
+        image = torch.from_numpy(job.pictures[place].content).permute(2, 0, 1)
+        return [resized_crop(image, drawn.box[place].tolist(), drawn.view) for drawn in job.drawn]
+
+
+def _checked(picture: Picture) -> Picture:
+    stored_pixels(picture, at_least=1)
+    return picture
+
+
+def _sizes(pictures: Sequence[Picture]) -> Tensor:
+    return torch.tensor([(picture.height, picture.width) for picture in pictures], dtype=torch.long).view(-1, 2)

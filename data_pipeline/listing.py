@@ -1,0 +1,110 @@
+"""Which files a folder or a pattern holds, on a disk or in a store."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.stores import is_remote, patiently, store_of, version_of
+
+EXTENSIONS = tuple(f".{x}" for x in "jpg jpeg jpe jfif png bmp webp gif tif tiff avif ppm pgm".split())  # noqa: SIM905
+_NOT_IMAGES = tuple(f".{x}" for x in "txt json jsonl xml csv tsv md yaml cls npy tar parquet html".split())  # noqa: SIM905
+_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|....ftypavi[fs]", re.DOTALL)
+_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
+_SETTLED_NS = 2 * 10**9  # a folder changed this recently may change again within its clock's resolution
+
+Advance = Callable[[int], None]
+
+
+@dataclass
+class Listing:
+    root: str
+    files: list[str] = field(default_factory=list)  # relative to the root, sorted
+    versions: dict[str, str] = field(default_factory=dict)  # of remote files, where listing them tells
+    folders: dict[str, int] = field(default_factory=dict)  # when each local one last changed
+
+    def is_image(self, file: str) -> bool:
+        """By its extension, or on a disk by its first bytes where the extension says nothing."""
+        if (lower := file.lower()).endswith(EXTENSIONS + _NOT_IMAGES):
+            return lower.endswith(EXTENSIONS)
+        if not (os.path.isfile(path := f"{self.root}/{file}") and os.access(path, os.R_OK)):
+            return False
+        with open(path, "rb") as stream:
+            return bool(_SIGNATURE.match(stream.read(12)))
+
+    def version(self, file: str) -> str:
+        return self.versions.get(file) or version(f"{self.root}/{file}") or ""
+
+
+def is_clutter(path: str) -> bool:
+    return any(part.startswith(".") or part.lower() in _CLUTTER for part in path.split("/") if part not in (".", ".."))
+
+
+def version(location: str) -> str | None:
+    """None for a folder."""
+    store, name = store_of(location)
+    about = patiently(lambda: store.info(name), location)
+    return None if about["type"] == "directory" else version_of(about)
+
+
+def unchanged(folders: dict[str, int]) -> bool:
+    """Adding, removing or renaming a file changes the time of its folder."""
+    try:
+        return all(os.stat(folder).st_mtime_ns == changed for folder, changed in folders.items())
+    except OSError:
+        return False
+
+
+def list_folder(root: str, advance: Advance) -> Listing:
+    listing = Listing(root)
+    if is_remote(root):
+        store, name = store_of(root)
+        found = patiently(lambda: store.find(name, detail=True), root)
+        files = {key.removeprefix(f"{name}/"): about for key, about in found.items() if not key.endswith("/")}
+        listing.versions = {file: version_of(about) for file, about in files.items() if not is_clutter(file)}
+        listing.files = sorted(listing.versions)
+        advance(len(listing.files))
+    else:
+        listing.files = sorted(_walk(root, "", frozenset(), listing.folders, advance))
+    return listing
+
+
+def _walk(folder: str, prefix: str, above: frozenset[str], times: dict[str, int], advance: Advance) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in above:  # a loop of symbolic links
+        return
+    changed, inner = os.stat(folder).st_mtime_ns, []
+    times[folder] = changed if time.time_ns() - changed > _SETTLED_NS else -1
+    for entry in os.scandir(folder):
+        if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
+            continue
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            inner.append(entry.name)
+        else:
+            advance(1)
+            yield prefix + entry.name
+    for name in inner:
+        yield from _walk(f"{folder}/{name}", f"{prefix}{name}/", above | {real}, times, advance)
+
+
+def is_pattern(location: str) -> bool:
+    return bool(re.search(r"\*|\{\d+\.\.\d+\}", location)) and not os.path.exists(location)
+
+
+def list_pattern(pattern: str, advance: Advance) -> Listing:
+    """`*` within a name, `**` across folders, and WebDataset's `{000..123}`, all of which must exist."""
+    root = re.split(r"[*{]", pattern)[0].rpartition("/")[0]
+    rest, listing = pattern[len(root) + 1 :], list_folder(root, advance)
+    if numbers := re.search(r"\{(\d+)\.\.(\d+)\}", rest):
+        first, last = int(numbers[1]), int(numbers[2])
+        span = range(first, min(last, first + len(listing.files)) + 1)
+        wanted = [f"{rest[: numbers.start()]}{n:0{len(numbers[1])}}{rest[numbers.end() :]}" for n in span]
+        if absent := sorted(set(wanted) - set(listing.files)):
+            raise UserError(f"{pattern} includes {absent[0]}, which does not exist.")
+        listing.files = wanted
+    else:
+        expression = re.escape(rest).replace(r"\*\*/", "(.+/)?").replace(r"\*\*", ".+").replace(r"\*", "[^/]*")
+        listing.files = list(filter(re.compile(expression).fullmatch, listing.files))
+    return listing

@@ -1,0 +1,151 @@
+"""One `pack` command: any data to WebDataset shards, a shard for each thread, and never one twice."""
+
+import io
+import json
+import math
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from pydantic import Field, PositiveInt
+
+from untaught.core.lock import exclusively
+from untaught.core.storage import as_path, atomically, write_text
+from untaught.data_pipeline.errors import BadFile, UserError
+from untaught.data_pipeline.fetcher import Fetcher
+from untaught.data_pipeline.index import NO_LABEL, Index, IndexBuilder
+from untaught.data_pipeline.index_files import save_index
+from untaught.data_pipeline.listing import Advance
+from untaught.data_pipeline.reader import Picture, open_picture, stored_pixels
+from untaught.data_pipeline.settings import Settings
+from untaught.data_pipeline.shards import PACK_INDEX, PACK_PLAN, read_shard
+from untaught.launch.display import counting, find_images, new_console
+
+_EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg"}
+_READ_AT_ONCE = 32
+
+
+class Packing(Settings):
+    data: str | list[str]
+    image_size: PositiveInt | None = None  # the shorter side, at most
+    quality: int = Field(92, ge=1, le=100)
+    shard_size: PositiveInt = 2000  # images
+    workers: PositiveInt = Field(default_factory=torch.get_num_threads)
+
+
+def run_packing(settings: Packing, out: str | Path, quiet: bool) -> dict[str, Any]:
+    console, folder = new_console(quiet), as_path(out)
+    index = find_images(settings.data, console)
+    plan = {"format_version": 1, "images": index.digest, **settings.model_dump(exclude={"data", "workers"})}
+    with exclusively(folder):
+        _claim(folder, plan)
+        count = math.ceil(len(index) / settings.shard_size)
+        with counting(console, "Packing", len(index)) as advance, closing(Fetcher(index)) as fetcher:
+            pool = ThreadPoolExecutor(settings.workers)
+            try:
+                shards = pool.map(lambda number: _pack_shard(fetcher, settings, folder, number, advance), range(count))
+                packed, bad = _finish(folder, list(shards))
+            finally:
+                pool.shutdown(cancel_futures=True)
+    return {"out": str(folder), "images": packed, "shards": count, "bad_files": bad}
+
+
+def _claim(folder: Path, plan: dict[str, Any]) -> None:
+    if (folder / PACK_PLAN).exists():
+        if json.loads((folder / PACK_PLAN).read_bytes()) != plan:
+            raise UserError(f"{folder} was packed from other images, or with other settings. Choose another --out.")
+    elif any(not entry.name.startswith(".") for entry in folder.glob("*")):
+        raise UserError(f"{folder} is not empty. Choose another --out.")
+    write_text(folder / PACK_PLAN, json.dumps(plan))
+
+
+def _pack_shard(
+    fetcher: Fetcher, settings: Packing, folder: Path, number: int, advance: Advance
+) -> tuple[Any, list[Any]]:
+    """Returns the shard's contents, and the files that were left out of it."""
+    index, shard, notes = fetcher.index, folder / f"shard-{number:06}.tar", folder / f".shard-{number:06}.bad"
+    rows = torch.arange(number * settings.shard_size, min((number + 1) * settings.shard_size, len(index)))
+    if shard.exists():
+        advance(len(rows))
+        return read_shard(str(shard), str(shard.stat().st_size)), json.loads(
+            notes.read_bytes()
+        ) if notes.exists() else []
+    bad = []
+    with atomically(shard) as partial:
+        with partial.open("wb") as stream:
+            for part in rows.split(_READ_AT_ONCE):
+                fetcher.read_ahead(part)
+                for row, path, content in zip(part.tolist(), index.locations(part), fetcher.read(part), strict=True):
+                    try:
+                        _write_sample(stream, index, row, *_encoded(open_picture(content), settings))
+                    except BadFile as fault:
+                        bad.append({"path": path, "reason": str(fault)})
+                advance(len(part))
+            stream.write(bytes(2 * tarfile.BLOCKSIZE))
+        if bad:
+            write_text(notes, json.dumps(bad))
+        contents = read_shard(str(partial), str(partial.stat().st_size), is_tar=True)
+    return contents._replace(container=contents.container._replace(location=str(shard))), bad
+
+
+def _write_sample(stream: IO[bytes], index: Index, row: int, extension: str, image: bytes) -> None:
+    """Keys are numbers, since WebDataset cuts a name at its first dot. The path and the class's name go in the JSON."""
+    label, note = int(index.labels[row]), {"untaught_path": index.name(row)}
+    members = {extension: image}
+    if label != NO_LABEL:
+        members["cls"], note["label"] = str(label).encode(), index.classes[label]
+    for suffix, data in {**members, "json": json.dumps(note).encode()}.items():
+        header = tarfile.TarInfo(f"{row:09}.{suffix}")
+        header.size = len(data)
+        stream.writelines([header.tobuf(tarfile.USTAR_FORMAT), data, bytes(-len(data) % tarfile.BLOCKSIZE)])
+
+
+def _encoded(picture: Picture, settings: Packing) -> tuple[str, bytes]:
+    """The file as it is, unless it has to shrink. Only a JPEG is written with loss again."""
+    side = settings.image_size
+    shrinks = side is not None and min(picture.height, picture.width) > side
+    if isinstance(picture.content, bytes) and not shrinks and picture.format != "JPEG2000":
+        stored_pixels(picture, at_least=1)
+        return _EXTENSIONS.get(picture.format, picture.format.lower()), picture.content
+    pixels, file = stored_pixels(picture, at_least=side), io.BytesIO()
+    scale = side / min(pixels.shape[:2]) if side and shrinks else 1
+    height, width = (round(length * scale) for length in pixels.shape[:2])
+    if picture.deep:
+        import tifffile
+
+        planes = torch.from_numpy(pixels.astype(np.float64)).permute(2, 0, 1)[None]
+        planes = (F.interpolate(planes, (height, width), mode="bilinear", antialias=True) if shrinks else planes)[0]
+        values = (planes if pixels.dtype.kind == "f" else planes.round()).numpy().astype(pixels.dtype)
+        layout = {"planarconfig": "separate"} if len(values) > 1 else {}
+        tifffile.imwrite(file, values if layout else values[0], photometric="minisblack", compression="zlib", **layout)
+        return "tiff", file.getvalue()
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    lossy = _EXTENSIONS.get(picture.format) == "jpg"
+    image.resize((width, height), Image.Resampling.BICUBIC).save(
+        file, "JPEG" if lossy else "PNG", quality=settings.quality
+    )
+    return "jpg" if lossy else "png", file.getvalue()
+
+
+def _finish(folder: Path, shards: list[tuple[Any, list[Any]]]) -> tuple[int, list[Any]]:
+    builder, bad = IndexBuilder(), []
+    for (container, *columns), left_out in shards:
+        builder.begin(container)
+        builder.add(*columns)
+        bad += left_out
+    if bad:
+        write_text(folder / "bad-files.jsonl", "".join(json.dumps(entry) + "\n" for entry in bad))
+    if not len(builder):
+        raise UserError(f"None of the images can be read, such as {bad[0]['path']}: {bad[0]['reason']}.")
+    index = builder.finish()
+    movable = tuple(c._replace(location=c.location.rpartition("/")[2]) for c in index.containers)
+    with atomically(folder / PACK_INDEX) as partial:
+        save_index(replace(index, containers=movable), partial)
+    return len(index), bad
