@@ -8,13 +8,13 @@ import torch
 from untaught.core.backbones import Backbones
 from untaught.core.config import RunConfig
 from untaught.core.method import Data, Method
-from untaught.core.pretrained import Pretrained
 from untaught.core.registry import load_method
 from untaught.data_pipeline.blocks import Blocks
 from untaught.data_pipeline.index import Index
 from untaught.data_pipeline.loader import Loader
 from untaught.data_pipeline.randomness import Key, derive
 from untaught.data_pipeline.resident import ResidentImages
+from untaught.data_pipeline.vectors import loader_for
 from untaught.data_pipeline.views import resolve_views
 
 
@@ -32,7 +32,15 @@ def seeded(seed: int, *keys: Key, device: torch.device | None = None) -> Iterato
 
 def describe_data(config: RunConfig, index: Index) -> Data:
     blocks = Blocks.of(index) if config.shuffle == "blocks" else None
-    about = (index.classes, index.labels, config.batch_size, config.normalisation, blocks)
+    about = (
+        index.classes,
+        index.labels,
+        config.batch_size,
+        config.normalisation,
+        blocks,
+        index.locations,
+        index.relations,
+    )
     return Data(len(index), config.image_size, config.seed, config.channels, *about)
 
 
@@ -43,14 +51,18 @@ def build_method(config: RunConfig, data: Data, init: bool = False) -> Method:
     with seeded(config.seed, "weights"), torch.no_grad():
         built = method(settings, Backbones(config.backbone, config.image_size, data.channels, bool(config.init)), data)
         if init and config.init:
-            Pretrained(config.init).load_into(built)
+            built.initialise(config.init)
     return built
 
 
 def build_loader(config: RunConfig, index: Index, method: Method, device: torch.device) -> Loader:
     views = resolve_views(method.views, config.image_size, config.views)
-    resident = ResidentImages.if_small(len(index), config.image_size) if config.channels in (1, 3) else None
-    return Loader(
+    resident = (
+        ResidentImages.if_small(len(index), config.image_size)
+        if config.channels in (1, 3) and not index.holds_vectors
+        else None
+    )
+    return loader_for(index)(
         index,
         views,
         config.normalisation,

@@ -11,7 +11,8 @@ from timm.layers import build_sincos2d_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from untaught.core.architectures import TINY, create, examine, is_plugin, keep_resolution, normalise_each_image
+from untaught.core.architectures import create, examine, is_plugin
+from untaught.core.standalone import TINY, adapt
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.settings import Settings
 
@@ -49,10 +50,12 @@ class Backbone(nn.Module):
         self.settings, self.arguments = settings, arguments  # enough to build it again
         own = {key: value for key, value in arguments.items() if key != "batch_norm"}
         self.model: Any = create(settings.name, own | ({"pretrained": True} if pretrained else {}))
-        if settings.small_stem and not ("patch_size" in own or settings.name == TINY or is_plugin(settings.name)):
-            keep_resolution(self.model)
-        if not arguments.get("batch_norm", True):
-            normalise_each_image(self.model)
+        self.changes = {
+            "small_stem": settings.small_stem
+            and not ("patch_size" in own or settings.name == TINY or is_plugin(settings.name)),
+            "batch_norm": arguments.get("batch_norm", True),
+        }
+        adapt(self.model, **self.changes)
         self.width: int = getattr(self.model, "head_hidden_size", None) or self._offered("num_features")
 
     @staticmethod

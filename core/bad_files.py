@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from untaught.core.run_folder import read_rows
 from untaught.core.storage import naming_write_errors
 from untaught.core.world import World
 from untaught.data_pipeline.index import Index
@@ -20,8 +21,7 @@ class BadFiles:
         self._index, self._world, self._file = index, world, file
         self._fresh: deque[tuple[int, str]] = deque()
         self.met: dict[int, str] = {}  # since this start, so that files which were mended count no more
-        lines = file.read_text().split("\n")[:-1] if file and file.exists() else []
-        self._listed = {json.loads(line)["path"] for line in lines}
+        self._listed = {row["path"] for row in read_rows(file)} if file else set()
 
     def report(self, row: int, reason: str) -> None:
         """From any thread."""

@@ -25,6 +25,9 @@ OPERATIONAL = (
     "keep_encoders",
     "cache_size",
     "max_bad_share",
+    "val_every",
+    "monitors",
+    "collapse_patience",
 )
 
 
@@ -96,6 +99,9 @@ class RunConfig(Layout):
     channels: PositiveInt = 3
     origin: str | None = None  # RUN@STEP, for a run that --from started
     init: str | None = None  # pretrained weights
+    pairs: str | None = None
+    rankings: str | None = None
+    label_fraction: float = Field(1.0, gt=0, le=1)  # of each class
     limit: PositiveInt | None = None
     seed: int = Field(0, ge=0, lt=2**63)
     epochs: PositiveFloat | None = None
@@ -118,6 +124,10 @@ class RunConfig(Layout):
     max_bad_share: float = Field(0.1, ge=0, le=1)
     tracking: Literal["mlflow", "none"] = "mlflow"
     experiment: str = Field("untaught", min_length=1)
+    val: str | list[str] | None = None
+    val_every: PositiveInt | None = None  # steps
+    monitors: list[str] | None = None  # all that are installed, unless given
+    collapse_patience: NonNegativeInt = 500  # steps; 0 never stops
     log_every: PositiveInt = 10
     checkpoint_every: Interval = "15m"
     keep_checkpoints: PositiveInt = 3

@@ -15,11 +15,12 @@ from untaught.core.encoder_file import find_encoder, read_description, timm_name
 from untaught.core.extensions import canonical_name, names_a_file
 from untaught.core.method import Data, Method
 from untaught.core.run_folder import FORMAT_VERSION
+from untaught.core.standalone import VECTOR_NETWORK
 from untaught.core.storage import local_copy
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.normalisation import Normalisation
 from untaught.data_pipeline.reader import LUMA
-from untaught.data_pipeline.views import SMALL_IMAGE_SIZE, View
+from untaught.data_pipeline.views import SMALL_IMAGE_SIZE, WHOLE, View
 
 _MOST_IMAGES = 2**18  # that a method is told of when only its encoder is wanted, to spare a memory bank's gigabytes
 
@@ -33,7 +34,7 @@ class Encoder(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, network: nn.Module, normalisation: Normalisation, view: View) -> None:
+    def __init__(self, network: nn.Module, normalisation: Normalisation, view: View, about: dict[str, Any]) -> None:
         super().__init__()
         self.network, self.normalisation, self.view, self.image_size = (
             network,
@@ -41,15 +42,28 @@ class Encoder(nn.Module):
             view,
             view.pixels,
         )
+        self.about = about  # enough for `rebuild_network`
         for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(getattr(normalisation, name)).view(-1, 1, 1), persistent=False)
+            self.register_buffer(
+                name,
+                torch.tensor(getattr(normalisation, name)).view(-1, *[1, 1] * (not self.takes_vectors)),
+                persistent=False,
+            )
+
+    @property
+    def takes_vectors(self) -> bool:
+        return self.about.get("config", self.about)["backbone"]["name"] == VECTOR_NETWORK
+
+    @property
+    def input_shape(self) -> list[int]:
+        return [self.channels, *[self.image_size] * 2 * (not self.takes_vectors)]
 
     @property
     def channels(self) -> int:
         return len(self.mean)
 
     def normalise(self, images: Tensor) -> Tensor:
-        if not images.is_floating_point():
+        if not (images.is_floating_point() or self.takes_vectors):
             images = images / 255 if images.dtype == torch.uint8 else self.scale(images)
         if self.channels == 1 and images.shape[1] == 3:
             images = (images * images.new_tensor(LUMA)[:, None, None]).sum(1, keepdim=True)
@@ -68,7 +82,8 @@ class Encoder(nn.Module):
         return self.network(self.normalise(images))
 
 
-def _evaluation_view(size: int, centre: float, interpolation: Any = "bicubic") -> View:
+def evaluation_view(size: int, centre: float | None = None, interpolation: Any = "bicubic") -> View:
+    centre = centre or (1.0 if size <= SMALL_IMAGE_SIZE else 0.875)
     return View(
         name="centre",
         size=size,
@@ -84,7 +99,7 @@ def describe_encoder(method: Method, config: RunConfig) -> dict[str, Any]:
     about: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "image_size": config.image_size,
-        "centre": 1.0 if config.image_size <= SMALL_IMAGE_SIZE else 0.875,
+        "centre": evaluation_view(config.image_size).centre,
         "normalisation": config.normalisation.model_dump(),
     }
     network = method.encoder()
@@ -108,36 +123,43 @@ def load_encoder(encoder: str | Path, method: str | None = None, backbone: str |
                 return _load_file(local, method, backbone).eval()
         network = Backbone.download(timm_name(encoder))
         data = timm.data.resolve_model_data_config(network.model)
-        view = _evaluation_view(data["input_size"][-1], min(data["crop_pct"], 1), data["interpolation"])
-        return Encoder(network, Normalisation(mean=data["mean"], std=data["std"]), view).eval()
+        view = evaluation_view(data["input_size"][-1], min(data["crop_pct"], 1), data["interpolation"])
+        about = {"backbone": network.settings.model_dump(), "arguments": network.arguments}
+        view = WHOLE.but(size=view.size, interpolation=view.interpolation) if data["crop_mode"] == "squash" else view
+        return Encoder(network, Normalisation(mean=data["mean"], std=data["std"]), view, about).eval()
 
 
 def _load_file(file: Path, method: str | None, backbone: str | None) -> Encoder:
     if not (about := read_description(file)):
         raise UserError(f"{file} is damaged, or is not an encoder that untaught saved.")
     if "backbone" in about:
-        settings = BackboneSettings.parse(_trusted(about["backbone"], backbone, "backbone"))
-        network: nn.Module = Backbone(settings, about["arguments"])
+        about["backbone"] = _trusted(about["backbone"], backbone, "backbone")
     else:
-        network = _build_through_method(about, method, backbone).encoder()
+        given = {"method": method, "backbone": backbone}
+        about["config"] |= {key: _trusted(about["config"][key], name, key) for key, name in given.items()}
+    network = rebuild_network(about)
     network.load_state_dict(load_file(file))
-    view = _evaluation_view(about["image_size"], about["centre"])
-    return Encoder(network.requires_grad_(), Normalisation.parse(about["normalisation"]), view)
+    view = evaluation_view(about["image_size"], about["centre"])
+    return Encoder(network, Normalisation.parse(about["normalisation"]), view, about)
 
 
 def _trusted(saved: dict[str, Any], given: str | None, option: str) -> dict[str, Any]:
-    if given is None and names_a_file(saved["name"]):
+    # A fine-tuned network's settings hold its encoder's, which may name a file too.
+    text, own = str(list(saved.values())), names_a_file(saved["name"])
+    if names_a_file(text) and not (given and (names_a_file(given) or not own)):
         raise UserError(
-            f"This encoder is built by code in {saved['name']}. If you trust that file, name it with "
-            f"--{option} (in Python, {option}=)."
+            f"This encoder is built by code in {saved['name'] if own else text}. If you trust "
+            f"that file, name it with --{option} (in Python, {option}=)."
         )
-    return {**saved, "name": canonical_name(given)} if given else saved
+    return {**saved, "name": canonical_name(given)} if given and own else saved
 
 
-def _build_through_method(about: dict[str, Any], method: str | None, backbone: str | None) -> Method:
-    saved = about["config"]
-    named = {key: _trusted(saved[key], given, key) for key, given in (("method", method), ("backbone", backbone))}
-    config, data = RunConfig.parse(saved | named), about["data"]
-    size = min(data["size"], _MOST_IMAGES)
-    data |= {"size": size, "classes": tuple(data["classes"]), "labels": torch.zeros(size, dtype=torch.long)}
-    return build_method(config, Data(**data, batch_size=config.batch_size, normalisation=config.normalisation))
+def rebuild_network(about: dict[str, Any]) -> nn.Module:
+    """With new weights. This runs whatever code the description names."""
+    if "backbone" in about:
+        return Backbone(BackboneSettings.parse(about["backbone"]), about["arguments"])
+    config, size = RunConfig.parse(about["config"]), min(about["data"]["size"], _MOST_IMAGES)
+    data = about["data"] | {"size": size, "classes": tuple(about["data"]["classes"])}
+    with torch.device("cpu"):
+        data |= {"labels": torch.zeros(size, dtype=torch.long), "normalisation": config.normalisation}
+    return build_method(config, Data(**data, batch_size=config.batch_size)).encoder().requires_grad_()

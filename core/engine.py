@@ -109,11 +109,11 @@ class Engine(Passes):
     @torch.no_grad()
     def refresh(self, clock: Clock, loader: Loader) -> None:
         config, seed = self.config, int(derive(self.config.seed, "refresh", clock.index))
-        scan = Scan(loader, self.world, config.rows_per_worker, config.image_size, seed, self._infer)
+        scan = Scan(loader, self.world, config.rows_per_worker, config.image_size, seed, self.infer_sharded)
         with seeded(seed, device=self.world.device):
             self.method.refresh(self.step(clock, _reset=self._reset, _read=self._read), scan)
 
-    def _infer(self, embed: Embed, batch: Batch) -> Tensor:
+    def infer_sharded(self, embed: Embed, batch: Batch) -> Tensor:
         return self.sharding.call(lambda: self.infer(embed, batch))
 
     def _read(self, parameter: nn.Parameter) -> Tensor:

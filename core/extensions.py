@@ -93,6 +93,7 @@ class Extensions:
 
 METHODS = Extensions("untaught.methods", "method")
 BACKBONES = Extensions("untaught.backbones", "backbone")
+MONITORS = Extensions("untaught.monitors", "monitor")
 
 
 def _from_file(name: str) -> Any:

@@ -36,7 +36,7 @@ def pixel_memory(config: RunConfig, findings: Findings) -> int:
     example = (
         sum(view.count * config.channels * (view.side * max(view.grid, 1)) ** 2 for view in findings.views) * _FLOAT
     )
-    return example * config.batch_size // config.workers * (3 if config.device == "cuda" else 1)
+    return findings.items * example * config.batch_size // config.workers * (3 if config.device == "cuda" else 1)
 
 
 def spare_memory(config: RunConfig, findings: Findings, hardware: Hardware) -> float:

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -79,6 +80,15 @@ def memory_limit() -> int:
 def free_memory(workers: int) -> int:
     """What is left on this machine, if it has `workers` processes like this one."""
     return min(psutil.virtual_memory().available, memory_limit() - workers * psutil.Process().memory_info().rss)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held on the device."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    status = Path("/proc/self/status")  # getrusage would count the parent's peak too
+    peak = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    return int(peak[1]) * 1024 if peak else psutil.Process().memory_info().rss
 
 
 def _glibc() -> ctypes.CDLL | None:

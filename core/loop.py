@@ -1,5 +1,6 @@
 """The one training loop. `trainer.py` adds a run folder to it; probes and checks use it bare."""
 
+import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -27,23 +28,31 @@ class Loop:
     def __init__(self, method: Method, config: RunConfig, world: World, loader: Loads, first_step: int = 0) -> None:
         self.method, self.config, self.world = method, config, world
         self.loader: Any = loader
-        self.clock = config.clock(len(method.order(0)), first_step)
+        order = method.order(0)
+        self.clock, self.items = config.clock(len(order), first_step), order[0].numel()
+        self.first_rows = order.flatten()[:1024].clone()
         self.engine = Engine(method, config, world)
+        self.waited = 0.0  # seconds, for data
 
     def steps(self) -> Generator[dict[str, Tensor], None, None]:
         """Trains, and yields each step's metrics once `clock` stands after it. Close it when done."""
         with closing(self.batches()) as steps:
+            asked = time.perf_counter()
             for batches in steps:
+                self.waited += time.perf_counter() - asked
                 metrics = self.engine.train_step(batches, self.clock)
                 self.clock = replace(self.clock, index=self.clock.index + 1)
                 yield metrics
+                asked = time.perf_counter()
 
     def batches(self) -> Generator[list[Batch], None, None]:
         """Each step's micro-batches. Loading runs ahead, but never past a refresh, which may change the order."""
         start, total = self.clock.index, self.clock.total
         while start < total:
             if self._refresh_due(start):
+                began = time.perf_counter()
                 self.engine.refresh(replace(self.clock, index=start), self.loader)
+                self.waited -= time.perf_counter() - began  # that is the method's work
             micro_steps = self.engine.micro_steps
             with closing(self.loader.load(self._requests(start), ahead=micro_steps + 1)) as loaded:
                 while batches := list(islice(loaded, micro_steps)):

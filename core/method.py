@@ -11,12 +11,14 @@ from untaught.core.backbones import Backbone, Backbones
 from untaught.core.clock import Clock
 from untaught.core.optim.segments import Rule
 from untaught.core.optim.settings import Optimizer
+from untaught.core.pretrained import Pretrained
 from untaught.core.scan import Scan
 from untaught.core.step import Step
 from untaught.data_pipeline.batch import Batch
 from untaught.data_pipeline.blocks import Blocks
 from untaught.data_pipeline.normalisation import Normalisation
 from untaught.data_pipeline.randomness import Key, generator, permutation
+from untaught.data_pipeline.relations import Relations
 from untaught.data_pipeline.settings import Settings
 from untaught.data_pipeline.views import View
 
@@ -36,6 +38,8 @@ class Data:
     batch_size: int = 256
     normalisation: Normalisation = field(default_factory=Normalisation)
     blocks: Blocks | None = field(default=None, repr=False)
+    locations: Callable[[Tensor], list[str]] | None = field(default=None, repr=False)  # from rows to their files
+    relations: Relations | None = field(default=None, repr=False)
 
     def shuffled(self, epoch: int) -> Tensor:
         """Every row once, in an order that the data's storage serves well."""
@@ -70,10 +74,11 @@ class Recipe(Settings):
     epochs: float
     optimizer: Optimizer
     backbone: str = "resnet50"
-    batch_size: int = 256
+    batch_size: int = 256  # items; where an example has several, as many examples as hold about these
     image_size: int = 224
     small: dict[str, Any] = {}  # what differs for images of 64 px or less, laid out like a config file
     vit: dict[str, Any] = {}  # what differs, after that, where the backbone is a plain ViT
+    vectors: dict[str, Any] = {}  # what differs where the items are feature vectors
 
     def but(self, changes: Mapping[str, Any]) -> "Recipe":
         """For a variant of a method. Nested mappings merge."""
@@ -94,7 +99,12 @@ class Method(nn.Module):
     family: ClassVar[str] = "other"
     separable: bool = False  # the loss is a mean over examples, each scored without the others
     needs_labels: ClassVar[bool] = False  # a Python data set is searched for its labels only then
+    learns_from_relations: ClassVar[bool] = False  # it takes --pairs and --rankings, and feature vectors as items
     double_backward: ClassVar[bool] = False  # `embed` calls torch.autograd.grad with create_graph
+    embedding: ClassVar[str] = "z"  # the output of `embed` that monitors watch for a collapse, if there is one
+    collapse_advice: ClassVar[str] = (
+        "Try a lower optimizer.lr or a longer warm-up, and look at the views with `preview`."
+    )
     views: Sequence[View]
     backbone: Backbone
 
@@ -131,6 +141,10 @@ class Method(nn.Module):
     def encoder(self) -> nn.Module:
         """The network, from normalised images to features, that the run saves."""
         return self.backbone
+
+    def initialise(self, source: str) -> None:
+        """Takes the weights of `--init`, after `__init__`: by default into every backbone that the factory built."""
+        Pretrained(source).load_into(self)
 
     def forward(self, work: Callable[..., Result], *inputs: Tensor) -> Result:
         """The engine's way in: ZeRO gathers a module's parameters only around its `forward`."""

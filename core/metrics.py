@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from untaught.core.clock import Clock
+from untaught.core.hardware import peak_memory
 from untaught.core.storage import naming_write_errors
 from untaught.core.world import World
 
@@ -17,23 +19,27 @@ from untaught.core.world import World
 class MetricsLog:
     """Every worker uses it alike, and one has the file."""
 
-    def __init__(self, file: Path | None, world: World, first_step: int) -> None:
-        self._file, self._world = file, world
-        self._since = (first_step, time.perf_counter())
+    def __init__(
+        self, file: Path | None, world: World, first_step: int, items: int, observe: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._file, self._world, self._items, self._observe = file, world, items, observe
+        self._since = (first_step, time.perf_counter(), 0.0)
         self._pending: tuple[dict[str, Any], list[str], Tensor, torch.cuda.Event | None] | None = None
         self.last: dict[str, Any] = {}
 
-    def record(self, clock: Clock, lr: float, metrics: dict[str, Tensor]) -> None:
+    def record(self, clock: Clock, lr: float, waited: float, metrics: dict[str, Tensor]) -> None:
         """`clock` stands after the step. On a GPU the row is written at the next `flush`."""
         self.flush()
-        (then_step, then), now = self._since, time.perf_counter()
-        self._since = (clock.index, now)
-        speed = (clock.index - then_step) * clock.batch_size / (now - then)
+        (then_step, then, waited_then), now = self._since, time.perf_counter()
+        self._since = (clock.index, now, waited)
+        speed = (clock.index - then_step) * clock.batch_size * self._items / (now - then)
         row = {
             "step": clock.index,
             "epoch": clock.epoch,
             "lr": lr,
             "images_per_s": speed,
+            "data_wait": (waited - waited_then) / (now - then),
+            "memory_gb": peak_memory(self._world.device) / 1e9,
             "time": time.time(),
         }
         values = self._world.mean(torch.stack([value.float() for value in metrics.values()]))
@@ -58,5 +64,6 @@ class MetricsLog:
             name: x if math.isfinite(x) else None for name, x in zip(names, values.tolist(), strict=True)
         }
         if self._file:
+            self._observe(self.last)
             with naming_write_errors(self._file), self._file.open("a") as stream:
                 stream.write(json.dumps(self.last) + "\n")

@@ -36,6 +36,7 @@ class Passes:
         self.norm = NormGroups(method, world, config.batch_size, rows, config.norm_batch or world.size * rows)
         if method.double_backward and any(isinstance(layer, GroupedBatchNorm) for layer in method.modules()):
             raise UserError("A method with double_backward cannot have BatchNorm. Call backbone(batch_norm=False).")
+        self.embeddings: Tensor | None = None  # the last that the loss saw, of the first view
         self.noise = RowNoise(method)
         shortcut_small_maps(method)
         self.teachers = [module for module in method.modules() if isinstance(module, Teacher)]
@@ -59,6 +60,8 @@ class Passes:
 
     def score(self, out: Outputs, clock: Clock) -> Loss:
         separable = self.method.separable
+        if (z := out.get(self.method.embedding)) is not None and z.ndim > 1:
+            self.embeddings = z.detach().reshape(len(z), -1, z.shape[-1])[:, 0]
         with nullcontext() if separable else self.norm.whole_batch():
             loss = self.method.loss(dict(out), self.step(clock, _sees_others=not separable))
         return loss if isinstance(loss, Loss) else Loss(loss)

@@ -11,9 +11,9 @@ from safetensors import SafetensorError
 from timm.models import adapt_input_conv, vision_transformer
 from torch import Tensor, nn
 
-from untaught.core.architectures import first_convolution
 from untaught.core.backbones import Backbone
 from untaught.core.encoder_file import find_encoder, read_description, timm_name
+from untaught.core.standalone import first_convolution
 from untaught.core.storage import local_copy
 from untaught.data_pipeline.errors import UserError
 

@@ -4,18 +4,23 @@ from untaught.core.backbones import Backbone, Backbones
 from untaught.core.clock import Clock
 from untaught.core.clustering import k_means, normalised_mutual_information, pca_whitening, sinkhorn
 from untaught.core.crops import by_example, by_view, join_by_size
+from untaught.core.embedder import Embedder
 from untaught.core.encoder import Encoder, load_encoder
+from untaught.core.evaluation.knn import knn_accuracy
 from untaught.core.heads import ImageDecoder, Prototypes, mlp
+from untaught.core.kinship import Kinship
 from untaught.core.losses import cross_products, cross_view_entropy, info_nce, koleo, soft_cross_entropy
 from untaught.core.masks import block_order, random_order, rectangles
 from untaught.core.memory import MemoryBank, Queue
 from untaught.core.method import Data, Loss, Method, Recipe
+from untaught.core.monitor import Monitor, Observation, Verdict, WatchedRun
 from untaught.core.optim.segments import Rule, layer_decay
 from untaught.core.optim.settings import Optimizer
 from untaught.core.scan import Scan
 from untaught.core.step import Step
 from untaught.core.teacher import Teacher
 from untaught.core.tiles import most_similar, similarity_logsumexp, soft_assign
+from untaught.core.triplets import mined_triplets
 from untaught.data_pipeline.batch import Batch
 from untaught.data_pipeline.colour_spaces import lab, sobel
 from untaught.data_pipeline.errors import UserError
@@ -24,10 +29,11 @@ from untaught.data_pipeline.settings import Settings
 from untaught.data_pipeline.views import ASYMMETRIC, STRONG, WEAK, View
 
 __all__ = [
-    "ASYMMETRIC", "STRONG", "WEAK", "Backbone", "Backbones", "Batch", "Clock", "Data", "Encoder", "ImageDecoder",
-    "Loss", "MemoryBank", "Method", "Optimizer", "Prototypes", "Queue", "Recipe", "Rule", "Scan", "Settings", "Step",
-    "Teacher", "UserError", "View", "block_order", "by_example", "by_view", "cross_products", "cross_view_entropy",
-    "cut_patches", "info_nce", "join_by_size", "k_means", "koleo", "lab", "layer_decay", "load_encoder", "mlp",
+    "ASYMMETRIC", "STRONG", "WEAK", "Backbone", "Backbones", "Batch", "Clock", "Data", "Embedder", "Encoder",
+    "ImageDecoder", "Kinship", "Loss", "MemoryBank", "Method", "Monitor", "Observation", "Optimizer", "Prototypes",
+    "Queue", "Recipe", "Rule", "Scan", "Settings", "Step", "Teacher", "UserError", "Verdict", "View", "WatchedRun",
+    "block_order", "by_example", "by_view", "cross_products", "cross_view_entropy", "cut_patches", "info_nce",
+    "join_by_size", "k_means", "knn_accuracy", "koleo", "lab", "layer_decay", "load_encoder", "mined_triplets", "mlp",
     "most_similar", "normalised_mutual_information", "pca_whitening", "random_order", "rectangles",
     "similarity_logsumexp", "sinkhorn", "sobel", "soft_assign", "soft_cross_entropy",
 ]  # fmt: skip

@@ -1,6 +1,7 @@
 """Methods by name."""
 
 import sys
+from pkgutil import resolve_name
 from typing import Any
 
 from untaught.core.extensions import METHODS, package_of
@@ -8,6 +9,12 @@ from untaught.core.method import Method
 from untaught.data_pipeline.errors import UserError
 
 CONTRACT = 1  # goes up only when a method written for the last one would break
+# Evaluations that train are methods too, but not ones to list.
+_PROTOCOLS = {
+    "evaluate:finetune": "untaught.core.evaluation.transfer:Finetune",
+    "evaluate:detect": "untaught.core.evaluation.dense:Detect",
+    "evaluate:segment": "untaught.core.evaluation.dense:Segment",
+}
 
 
 def describe_methods() -> list[dict[str, Any]]:
@@ -27,7 +34,7 @@ def describe_methods() -> list[dict[str, Any]]:
 
 def load_method(name: str) -> type[Method]:
     """`name` is an installed method's, or `path/to/file.py:Class`."""
-    method = METHODS.load(name)
+    method = resolve_name(_PROTOCOLS[name]) if name in _PROTOCOLS else METHODS.load(name)
     if (contract := getattr(method, "contract", CONTRACT)) != CONTRACT:
         raise UserError(
             f"The method {name} is written for version {contract} of the contract, and this untaught has version "

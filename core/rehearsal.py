@@ -28,6 +28,7 @@ _EXAMPLES = 4
 class Findings:
     views: list[View]
     epoch_size: int
+    items: int  # in one example
     separable: bool
     shapes: dict[str, tuple[int, ...]]  # of what a checkpoint holds
     trainable: int  # parameters
@@ -88,6 +89,7 @@ def _rehearse(
     return Findings(
         views=list(loader.views),
         epoch_size=len(order),
+        items=order[0].numel(),
         separable=method.separable,
         shapes={name: tuple(tensor.shape) for name, tensor in saved_tensors(method).items()},
         trainable=sum(p.numel() for p in method.parameters() if p.requires_grad),

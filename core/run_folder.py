@@ -1,13 +1,16 @@
 """The files of a run. Workers and the command that started them talk through these alone."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from untaught.core.storage import as_path, naming_read_errors, read_bytes, write_text
 from untaught.core.yaml_text import format_yaml, parse_yaml
 from untaught.data_pipeline.errors import UserError
+
+if TYPE_CHECKING:  # the tracker reads run folders without PyTorch
+    from untaught.data_pipeline.index import Index
 
 FORMAT_VERSION = 1
 
@@ -20,6 +23,11 @@ def check_format(version: Any, origin: Path) -> None:
         )
 
 
+def read_rows(file: Path) -> list[dict[str, Any]]:
+    """The whole lines of a JSON Lines file, if it exists."""
+    return list(map(json.loads, file.read_bytes().split(b"\n")[:-1])) if file.exists() else []
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -28,6 +36,10 @@ class RunFolder:
     index = property(lambda self: self.path / "index.parquet")
     metrics = property(lambda self: self.path / "metrics.jsonl")
     bad_files = property(lambda self: self.path / "bad-files.jsonl")
+    relations = property(lambda self: self.path / "relations.safetensors")
+    val_index = property(lambda self: self.path / "val.parquet")
+    evaluations = property(lambda self: self.path / "evaluations.jsonl")
+    best_encoder = property(lambda self: self.kept_encoders / "best.safetensors")
     encoder = property(lambda self: self.path / "encoder.safetensors")
     kept_encoders = property(lambda self: self.path / "encoders")
     checkpoints = property(lambda self: self.path / "checkpoints")
@@ -57,6 +69,15 @@ class RunFolder:
                 f"{self.path} is not a run and not empty: it holds {', '.join(others[:3])}. Choose another --out."
             )
         return None
+
+    def read_index(self) -> "Index":
+        """With the relations between its rows, if the run has any."""
+        from untaught.data_pipeline.index_files import load_index
+        from untaught.data_pipeline.relations import Relations
+
+        index, config = load_index(self.index.open("rb")), self.read_config() or {}
+        related = config.get("pairs") or config.get("rankings")
+        return replace(index, relations=Relations.load(self.relations.open("rb"))) if related else index
 
     def write_config(self, values: dict[str, Any]) -> None:
         write_text(self.config, format_yaml(values))

@@ -26,7 +26,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "untaught-saver")
         self._writing: Future[Any] | None = None
         self._committing: Future[None] | None = None
-        self._keep_encoder = False
+        self._keep_encoder = self._best = False
         names = {tensor: name for name, tensor in saved_tensors(engine.method).items()}
         tensors = engine.method.encoder().state_dict(keep_vars=True)
         # Each of the encoder's tensors: its name in a checkpoint, or itself if `encoder()` made it.
@@ -37,7 +37,7 @@ class Saver:
     def busy(self) -> bool:
         return self._writing is not None and not self._writing.done()
 
-    def start(self, step: int) -> None:
+    def start(self, step: int, best: bool = False) -> None:
         if step == self.step:
             return
         self.finish()
@@ -45,7 +45,7 @@ class Saver:
         self._keep_encoder = (
             0 < step < self._total and step * count // self._total > (self.step or 0) * count // self._total
         )
-        self.step = step
+        self.step, self._best = step, best
         stretches = list(own_stretches(self._engine))
         size = sum(stretch.values.nbytes for stretch in stretches)
         # Its snapshot, the encoder and the page cache all need room.
@@ -68,7 +68,7 @@ class Saver:
         parts = self._engine.world.collect(writing.result())
         if self._engine.world.rank == 0:
             checkpoint = join_parts(self._folder, self.step, parts)
-            self._committing = self._thread.submit(self._commit, checkpoint, self._keep_encoder)
+            self._committing = self._thread.submit(self._commit, checkpoint, self._keep_encoder, self._best)
 
     def wait(self) -> None:
         self.finish()
@@ -78,12 +78,14 @@ class Saver:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _commit(self, checkpoint: Checkpoint, keep_encoder: bool) -> None:
+    def _commit(self, checkpoint: Checkpoint, keep_encoder: bool, best: bool) -> None:
         # From the pieces, so that no layout needs code of its own to gather the encoder.
         weights = {key: checkpoint.read(name) if isinstance(name, str) else name for key, name in self._sources.items()}
         about = {**self._about, "step": checkpoint.step}
         save_encoder(self._folder.encoder, weights, about)
         if keep_encoder:
             save_encoder(self._folder.kept_encoders / f"{checkpoint.path.name}.safetensors", weights, about)
+        if best:
+            save_encoder(self._folder.best_encoder, weights, about)
         self._before_commit()
         commit(checkpoint, self._engine.config.keep_checkpoints)

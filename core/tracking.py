@@ -13,8 +13,8 @@ import shlex
 import signal
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
 from importlib.metadata import distributions
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -59,51 +59,114 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version(), **wanted}
 
 
-class Tracker:
-    def __init__(self, folder: RunFolder, changeable: list[str]) -> None:
-        """`changeable` settings become tags, because MLflow refuses a changed parameter on resuming."""
-        os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+def _import_mlflow() -> Any:
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    import mlflow
+
+    return mlflow
+
+
+def _uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or _local_uri()
+
+
+class Store:
+    def __init__(self) -> None:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # the next poll is the retry
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
-        import mlflow
-
-        self._mlflow, self._folder = mlflow, folder
-        config = folder.read_config() or {}
-        uri = os.environ.get("MLFLOW_TRACKING_URI") or _local_uri()
+        self._mlflow = _import_mlflow()
         home().mkdir(parents=True, exist_ok=True)
-        # Two first runs would both create the database's tables.
-        with FileLock(home() / ".lock") if uri.startswith("sqlite:") else nullcontext():
-            self._client = mlflow.MlflowClient(uri)
-            self._run = self._saved_run() or self._new_run(config["experiment"], uri)
+        # Two first runs would both create the database's tables, or the experiment.
+        self._lock = FileLock(home() / ".lock")
+        with self._lock:
+            self._client = self._mlflow.MlflowClient(_uri())
+
+    def run_of(self, note: Path | None, experiment: str, name: str) -> Any:
+        """The run whose id is in `note`, or a new one if this store has none."""
+        try:
+            run = note and note.exists() and self._client.get_run(json.loads(note.read_bytes())["run_id"])
+            if run and run.info.lifecycle_stage == "active":
+                return run
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":  # then it was logged to another store
+                raise
+        # With a database and no server, MLflow would put artifacts in the working directory.
+        artifacts = (home() / "artifacts").as_uri() if _uri().startswith("sqlite:") else None
+        with self._lock:
+            known = self._client.get_experiment_by_name(experiment)
+            number = known.experiment_id if known else self._client.create_experiment(experiment, artifacts)
+        run = self._client.create_run(number, run_name=name)
+        if note:
+            write_text(note, json.dumps({"run_id": run.info.run_id}))
+        return run
+
+    def log_evaluations(self, run: str | None, experiment: str, rows: list[dict[str, Any]]) -> None:
+        """To the run in that folder, or for a timm model to one of its own. `knn_top1` is such a metric."""
+        folder, name = RunFolder.at(run) if run else None, rows[0]["encoder"]
+        found = (
+            self.run_of(folder.tracking, experiment, folder.path.name)
+            if folder
+            else self.run_of(None, experiment, name)
+        )
+        for row in rows:
+            parts = [row["protocol"], *[f"{100 * row['label_fraction']:g}pct"] * (row["label_fraction"] < 1)]
+            parts += [Path(name).stem] if folder and name != folder.encoder.name else []
+            scores = {
+                key: x for key, x in row.items() if isinstance(x, float) and key not in ("time", "label_fraction")
+            }
+            for key, value in scores.items():
+                self._client.log_metric(found.info.run_id, _legal("_".join([*parts, key])), value)
+        if "last_step" not in found.data.tags and not found.data.params:
+            self._client.set_terminated(found.info.run_id)
+
+    def nest(self, comparison: str, experiment: str, trials: list[str]) -> None:
+        folder = RunFolder.at(comparison)
+        parent = self.run_of(folder.tracking, experiment, folder.path.name).info.run_id
+        for trial in (run for run in map(RunFolder.at, trials) if run.tracking.exists()):
+            child = self.run_of(trial.tracking, experiment, trial.path.name).info.run_id
+            self._client.set_tag(child, "mlflow.parentRunId", parent)
+        for file in folder.path.glob("results.*"):
+            with local_copy(file) as local:
+                self._client.log_artifact(parent, str(local))
+        self._client.set_terminated(parent)
+
+    def register(self, model: str, name: str) -> None:
+        run = self.run_of(None, "untaught", name).info
+        self._client.log_artifacts(run.run_id, model, "model")
+        self._client.set_terminated(run.run_id)
+        if not any(known.name == name for known in self._client.search_registered_models(max_results=1000)):
+            self._client.create_registered_model(name)
+        print(self._client.create_model_version(name, f"{run.artifact_uri}/model", run.run_id).version)
+
+
+def save_model(module: Any, folder: Path, example: Any, metadata: dict[str, Any]) -> None:
+    """As an exported graph, which needs PyTorch and nothing of ours, and is no pickle."""
+    mlflow = _import_mlflow()
+    needs = [f"torch=={versions()['torch'].partition('+')[0]}", "numpy"]
+    mlflow.pytorch.save_model(
+        module, folder, input_example=example, pip_requirements=needs, metadata=metadata, serialization_format="pt2"
+    )
+
+
+def load_model(folder: Path) -> Any:
+    return _import_mlflow().pyfunc.load_model(str(folder))
+
+
+class Tracker(Store):
+    def __init__(self, folder: RunFolder, changeable: list[str]) -> None:
+        """`changeable` settings become tags, because MLflow refuses a changed parameter on resuming."""
+        self._folder, config = folder, folder.read_config() or {}
+        super().__init__()
+        self._run = self.run_of(folder.tracking, config["experiment"], folder.path.name)
         self._id = self._run.info.run_id
         self._client.update_run(self._id, status="RUNNING")
         tags = {key: config.pop(key) for key in changeable} | {"version": versions(), "folder": folder.path}
         self._client.log_batch(
             self._id,
-            params=[mlflow.entities.Param(*item) for item in _flatten(config)],
-            tags=[mlflow.entities.RunTag(*item) for item in _flatten(tags)],
+            params=[self._mlflow.entities.Param(*item) for item in _flatten(config)],
+            tags=[self._mlflow.entities.RunTag(*item) for item in _flatten(tags)],
         )
         self._tail = MetricsTail(folder, after_step=int(self._run.data.tags.get("last_step", 0)))
-
-    def _saved_run(self) -> Any:
-        if not self._folder.tracking.exists():
-            return None
-        try:
-            run = self._client.get_run(json.loads(self._folder.tracking.read_bytes())["run_id"])
-        except self._mlflow.MlflowException as error:
-            if error.error_code == "RESOURCE_DOES_NOT_EXIST":  # the run was logged to another store
-                return None
-            raise
-        return run if run.info.lifecycle_stage == "active" else None
-
-    def _new_run(self, name: str, uri: str) -> Any:
-        # With a database and no server, MLflow would put artifacts in the working directory.
-        artifacts = (home() / "artifacts").as_uri() if uri.startswith("sqlite:") else None
-        experiment = self._client.get_experiment_by_name(name)
-        experiment_id = experiment.experiment_id if experiment else self._client.create_experiment(name, artifacts)
-        run = self._client.create_run(experiment_id, run_name=self._folder.path.name)
-        write_text(self._folder.tracking, json.dumps({"run_id": run.info.run_id}))
-        return run
 
     def send_metrics(self) -> None:
         rows = self._tail.read()
@@ -111,7 +174,7 @@ class Tracker:
             self._mlflow.entities.Metric(_legal(key), value, int(row["time"] * 1000), row["step"])
             for row in rows
             for key, value in row.items()
-            if key not in ("step", "time") and value is not None
+            if key not in ("step", "time") and isinstance(value, int | float)
         ]
         if rows:
             self._client.log_batch(self._id, metrics)
@@ -146,6 +209,12 @@ def follow(folder: RunFolder, changeable: list[str]) -> int:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) == 1:  # one call of the store, described on standard input
+        call = json.load(sys.stdin)
+        try:
+            sys.exit(getattr(Store(), call.pop("verb"))(**call))
+        except Exception as failure:
+            sys.exit(_without_credentials(" ".join(str(failure).split())))
     for number in (signal.SIGTERM, signal.SIGUSR1):  # a scheduler signals every process; this one leaves last
         signal.signal(number, signal.SIG_IGN)
     sys.exit(follow(RunFolder.at(sys.argv[1]), sys.argv[2:]))

@@ -18,9 +18,11 @@ from untaught.core.run_folder import RunFolder
 from untaught.core.saver import Saver
 from untaught.core.state import restore_optimizer, restore_weights
 from untaught.core.storage import growing
+from untaught.core.watch import Watch
 from untaught.core.world import World
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.index import Index
+from untaught.data_pipeline.index_files import load_index
 
 LONGEST_SKIPPED_STREAK = 20
 
@@ -46,66 +48,71 @@ class Trainer(Loop):
 
     def run(self, stop_requested: Callable[[], bool] = lambda: False) -> None:
         """Trains to the end, or until any worker is asked to stop, and saves."""
-        first = self.clock.index
+        self._first, folder, leads = self.clock.index, self.folder, self.world.rank == 0
         with ExitStack() as stack:
-            file = stack.enter_context(growing(self.folder.metrics)) if self.world.rank == 0 else None
-            log = MetricsLog(file.local if file else None, self.world, first)
-            publish = file.publish if file else lambda: None
-            saver = Saver(self.folder, self.engine, self.clock.total, first if self._resumed else None, publish)
-            stack.callback(saver.close)
-            listing = stack.enter_context(growing(self.folder.bad_files)) if self.world.rank == 0 else None
-            bad = BadFiles(self.loader.index, self.world, listing.local if listing else None)
-            self.loader = replace(self.loader, report=bad.report)
-            self._loop(stack.enter_context(closing(self.steps())), log, saver, bad, stop_requested)
-            saver.start(self.clock.index)  # a run of no steps saves its untrained encoder
-            saver.wait()
+            metrics, bad = (
+                stack.enter_context(growing(x)) if leads else None for x in (folder.metrics, folder.bad_files)
+            )
+            val = load_index(folder.val_index.open("rb")) if self.config.val else None
+            self._bad = BadFiles(self.loader.index, self.world, bad.local if bad else None)
+            self._watch = stack.enter_context(closing(Watch(self, folder, val)))
+            self._log = MetricsLog(
+                metrics.local if metrics else None, self.world, self._first, self.items, self._watch.observe
+            )
+            saved, publish = self._first if self._resumed else None, metrics.publish if metrics else lambda: None
+            self._saver = stack.enter_context(closing(Saver(folder, self.engine, self.clock.total, saved, publish)))
+            self.loader = replace(self.loader, report=self._bad.report)
+            self._loop(stack.enter_context(closing(self.steps())), stop_requested)
+            self._saver.start(self.clock.index)  # a run of no steps saves its untrained encoder
+            self._saver.wait()
 
-    def _loop(
-        self,
-        steps: Iterator[dict[str, Tensor]],
-        log: MetricsLog,
-        saver: Saver,
-        bad: BadFiles,
-        stop_requested: Callable[[], bool],
-    ) -> None:
-        first, saved_at = self.clock.index, time.monotonic()
+    def _loop(self, steps: Iterator[dict[str, Tensor]], stop_requested: Callable[[], bool]) -> None:
+        saver, log, bad, saved_at = self._saver, self._log, self._bad, time.monotonic()
         skipped, streak = torch.zeros(2, device=self.world.device)
         for metrics in steps:
-            clock, lr = self.clock, self.config.optimizer.lr_at(replace(self.clock, index=self.clock.index - 1))
+            clock, looks = self.clock, self._watch.looks_now()
             skipped, streak = skipped + ~self.engine.finite, (streak + 1) * ~self.engine.finite
+            if looks:
+                self._watch.look()
             stop, save, writing, news = self.world.any(
                 stop_requested(), self._save_due(saved_at), saver.busy, bad.has_news
             )
             if news:
                 bad.share()
-            if fault := bad.too_many(self.config.max_bad_share, (clock.index - first) * clock.batch_size):
-                self._save_and_stop(
-                    saver, f"{fault} {self.folder.bad_files} lists them. Mend them, or raise the share."
-                )
             last = stop or clock.index == clock.total
-            if save or last or clock.index == first + 1 or clock.index % self.config.log_every == 0:
+            if save or last or looks or clock.index == self._first + 1 or clock.index % self.config.log_every == 0:
                 counts = {"skipped": skipped, "skipped_streak": streak, "bad_files": skipped.new_full((), len(bad.met))}
-                log.record(clock, lr, metrics | counts)
-            if save or last:
+                lr = self.config.optimizer.lr_at(replace(clock, index=clock.index - 1))
+                log.record(clock, lr, self.waited, metrics | counts)
+            if save or last or looks:
                 log.flush()
+            reason, best = self._watch.verdict() if looks else (None, False)
             in_a_row = log.last.get("skipped_streak", 0)
-            if in_a_row >= min(LONGEST_SKIPPED_STREAK, clock.total - first):
-                saver.wait()
-                raise UserError(
-                    f"The gradient was not finite for {in_a_row:.0f} steps in a row, so the run has stopped. Its "
-                    f"checkpoints are intact: go on from one with --from {self.folder.path} and a lower optimizer.lr."
-                )
-            if last:
-                return
-            if save and not in_a_row:  # or a streak would push the good checkpoints out
-                saver.start(clock.index)
+            self._stop_if_lost(in_a_row, reason)
+            if best or (save and not last and not in_a_row):  # a streak would push the good checkpoints out
+                saver.start(clock.index, best)
                 saved_at = time.monotonic()
             elif not writing:
                 saver.finish()
+            if last:
+                return
 
-    def _save_and_stop(self, saver: Saver, reason: str) -> None:
-        saver.start(self.clock.index)
-        saver.wait()
+    def _stop_if_lost(self, skipped_in_a_row: float, monitors_reason: str | None) -> None:
+        if skipped_in_a_row >= min(LONGEST_SKIPPED_STREAK, self.clock.total - self._first):
+            self._saver.wait()
+            raise UserError(
+                f"The gradient was not finite for {skipped_in_a_row:.0f} steps in a row, so the run has stopped. Its "
+                f"checkpoints are intact: go on from one with --from {self.folder.path} and a lower optimizer.lr."
+            )
+        images = (self.clock.index - self._first) * self.clock.batch_size
+        if fault := self._bad.too_many(self.config.max_bad_share, images):
+            self._save_and_stop(f"{fault} {self.folder.bad_files} lists them. Mend them, or raise the share.")
+        if monitors_reason:
+            self._save_and_stop(monitors_reason)
+
+    def _save_and_stop(self, reason: str) -> None:
+        self._saver.start(self.clock.index)
+        self._saver.wait()
         self.world.any(False)  # the first worker to fail ends them all
         raise UserError(f"{reason} The run has saved and stopped at step {self.clock.index}.")
 

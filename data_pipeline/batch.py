@@ -20,13 +20,20 @@ class Batch:
     labels: Tensor  # [b] class numbers, or -1
     boxes: Tensor  # [b, views, 4] top, left, height and width of each crop, as shares of its image
     seeds: Tensor  # [b] unique to each example's position in the run
+    asked: Tensor | None = None  # [b] the rows that were asked for, if a stand-in may have taken a bad file's place
 
     def __len__(self) -> int:
         return len(self.seeds)
 
     def to(self, device: torch.device) -> "Batch":
         others = (x.to(device, non_blocking=True) for x in (self.index, self.labels, self.boxes, self.seeds))
-        return Batch([view.to(device, non_blocking=True) for view in self.views], *others)
+        asked = None if self.asked is None else self.asked.to(device, non_blocking=True)
+        return Batch([view.to(device, non_blocking=True) for view in self.views], *others, asked=asked)  # type: ignore[misc]
+
+    @property
+    def intact(self) -> Tensor:
+        """False for a stand-in, of which a pair or a list says nothing."""
+        return self.index == (self.index if self.asked is None else self.asked)
 
     def uniform(self, key: str, *shape: int) -> Tensor:
         """Each row's own numbers in [0, 1), [b, *shape]: the same for one key on any layout and in a replay."""

@@ -28,8 +28,12 @@ def size_in_bytes(size: str) -> int:
     return round(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("UNTAUGHT_CACHE") or home() / "cache").expanduser()
+
+
 def cache_folder(name: str) -> Path:
-    root = Path(os.environ.get("UNTAUGHT_CACHE") or home() / "cache").expanduser()
+    root = cache_root()
     with _naming_errors(root):
         (root / name).mkdir(0o700, parents=True, exist_ok=True)  # it holds copies of what may be private
     return root / name

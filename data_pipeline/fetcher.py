@@ -29,6 +29,8 @@ Fetch = tuple[str, Callable[[], bytes]]  # a key in the cache, and how to fill i
 
 class Fetcher:
     def __init__(self, index: Index, cache_size: str = DEFAULT_SIZE) -> None:
+        if index.holds_vectors:
+            raise UserError(f"{index.containers[0].location} holds feature vectors, and this needs images.")
         self.index, self._cache_size = index, cache_size
         self._pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE, "untaught-download")
         self._pending: dict[str, Future[None]] = {}

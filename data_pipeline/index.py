@@ -22,7 +22,7 @@ ROW_BITS = 32  # in a Parquet file, an image's offset is its row group above the
 
 
 class Container(NamedTuple):
-    kind: Literal["files", "tar", "parquet", "dataset"]
+    kind: Literal["files", "tar", "parquet", "dataset", "vectors"]
     location: str  # for files, the folder that relative paths start from
     version: str = ""
     column: str = ""
@@ -43,17 +43,24 @@ class Index:
     other_files: int = 0  # that are not images
     digest: str = ""  # of the columns
     whole: tuple[int, str] | None = None  # for a subset: the size and digest of what it was drawn from
+    relations: Any = None  # `Relations` between these rows, which a run saves beside the index
     stamp: str = field(default_factory=lambda: uuid.uuid4().hex)  # remote files are cached under it, so never stale
 
     def __len__(self) -> int:
         return len(self.paths)
 
+    @property
+    def holds_vectors(self) -> bool:
+        return self.containers[0].kind == "vectors"
+
     def places_of(self, rows: Tensor) -> Tensor:
         return torch.zeros(len(rows), 3, dtype=torch.long) if self.places is None else self.places[rows]
 
     def locations(self, rows: Tensor) -> list[str]:
-        """A file's path or URL; for an image inside a shard, the shard's and then its own."""
+        """A file's path or URL; for an image inside a shard, the shard's and then its own; a vector's id."""
         paths = map(os.fsdecode, self.paths.take(rows.numpy()).to_pylist())
+        if self.holds_vectors:
+            return list(paths)
         containers = (self.containers[number] for number in self.places_of(rows)[:, 0].tolist())
         return [
             path if kind == "files" and (path.startswith("/") or "://" in path) else f"{location}/{path}"
@@ -70,13 +77,22 @@ class Index:
     def select(self, rows: Tensor) -> "Index":
         places = None if self.places is None else self.places[rows]
         subset = replace(self, paths=self.paths.take(rows.numpy()), labels=self.labels[rows], places=places)
-        return replace(subset, whole=self.whole or (len(self), self.digest)).digested()
+        return replace(subset, relations=None, whole=self.whole or (len(self), self.digest)).digested()
 
     def sample(self, count: int | None, seed: int) -> "Index":
         """A seeded subset, in the original order."""
         if count is None or count >= len(self):
             return self
         return self.select(permutation(len(self), seed, "subset")[:count].sort().values)
+
+    def stratified(self, fraction: float, seed: int) -> "Index":
+        """That share of each class, and at least one image. A smaller share lies within a larger one."""
+        if fraction >= 1:
+            return self
+        shuffled = permutation(len(self), seed, "labelled")
+        labels, order = self.labels[shuffled].sort(stable=True)
+        turn, sizes = torch.arange(len(self)) - torch.searchsorted(labels, labels), (labels + 1).bincount()[labels + 1]
+        return self.select(shuffled[order[turn < (sizes.double() * fraction).round().clamp(min=1)]].sort().values)
 
     def columns(self) -> dict[str, Tensor]:
         ends, names = binary_parts(self.paths)

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from untaught.data_pipeline.cache import cache_folder, forget_old_indexes, key_of, locked, replacing
+from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.index import Index, binary_parts
 
 LARGE = 10_000  # images, from which an index is cached
@@ -35,8 +36,9 @@ def load_index(stream: IO[bytes]) -> Index:
             about["containers"] = [("files", about["root"])]
         if table.metadata.num_rows < LARGE or "digest" not in about:
             return _read(table, about)
-        with locked(cache_folder("locks") / "index"):
+        with suppress(UserError, PermissionError), locked(cache_folder("locks") / "index"):
             return mapped(about) or shared(_read(table, about))
+        return _read(table, about)
 
 
 def _read(table: pq.ParquetFile, about: dict[str, Any]) -> Index:
@@ -60,17 +62,18 @@ def _cached_file(digest: str) -> Path:
 
 def mapped(about: dict[str, Any]) -> Index | None:
     """The index with this description, if its columns are in the cache."""
-    with suppress(FileNotFoundError, SafetensorError):
+    with suppress(OSError, SafetensorError, UserError):
         os.utime(file := _cached_file(about["digest"]))
         return Index.assemble(load_file(file), about)
     return None
 
 
 def shared(index: Index) -> Index:
-    """The same index, in memory that other processes share."""
+    """The same index, in memory that other processes share. Without a cache to write to, it stays this one's own."""
     if cached := mapped(index.about()):
         return cached
-    with replacing(_cached_file(index.digest)) as partial:
-        save_file(index.columns(), partial)
-    forget_old_indexes()
+    with suppress(UserError, SafetensorError):
+        with replacing(_cached_file(index.digest)) as partial:
+            save_file(index.columns(), partial)
+        forget_old_indexes()
     return mapped(index.about()) or index

@@ -53,7 +53,7 @@ class Loader:
                     return
                 with closing(run_ahead(stages.finish, cropped, depth=ahead)) as finished:
                     for batch in finished:
-                        for tensor in (*batch.views, batch.index, batch.labels, batch.boxes, batch.seeds):
+                        for tensor in (*batch.views, batch.index, batch.labels, batch.boxes, batch.seeds, batch.asked):
                             tensor.record_stream(torch.cuda.current_stream(self.device))
                         yield batch
         finally:
@@ -111,7 +111,7 @@ class _Stages:
         job, crops = cropped
         rows, seeds = job.rows.view_as(job.request.rows), job.request.seeds
         boxes = torch.stack([drawn.box for drawn in job.drawn], 1) / job.sizes.repeat(1, 2)[:, None]
-        about = (rows, self.loader.index.labels[rows], boxes.unflatten(0, rows.shape), seeds)
+        about = (rows, self.loader.index.labels[rows], boxes.unflatten(0, rows.shape), seeds, job.request.rows)
         with self._on(self.finish_stream), torch.autocast(self.loader.device.type, enabled=False):
             views = list(map(self._finish_view, self._with_resident(job, crops), job.drawn))
             if rows.ndim > 1:

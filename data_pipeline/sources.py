@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from itertools import permutations
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from untaught.data_pipeline.cache import cache_folder, key_of, replacing
+from untaught.data_pipeline.cache import cache_root, key_of, replacing
 from untaught.data_pipeline.datasets import add_dataset, is_dataset
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.index import Container, Index, IndexBuilder
@@ -30,6 +31,7 @@ from untaught.data_pipeline.manifests import add_manifest
 from untaught.data_pipeline.shards import PACK_INDEX, PACK_PLAN, holds_images, read_shard
 from untaught.data_pipeline.stores import canonical, is_remote, open_file
 from untaught.data_pipeline.tables import TABLES
+from untaught.data_pipeline.vectors import index_vectors, vector_column
 
 Sources = str | os.PathLike[str] | Sequence[str]
 _SHARDS = (".tar", ".parquet")
@@ -54,6 +56,8 @@ def open_index(data: Sources, advance: Advance = lambda count: None, with_labels
     indexes = [_open(source, advance, with_labels) for source in listed(canonical_sources(data))]
     if len(indexes) == 1:
         return indexes[0]
+    if len({index.holds_vectors for index in indexes}) > 1:
+        raise UserError("Some of these sources hold images and some feature vectors. Give one kind.")
     builder = IndexBuilder()
     for index in indexes:
         builder.extend(index)
@@ -84,6 +88,8 @@ def _open_file(source: str, mark: str, advance: Advance) -> Index:
     (folder, _, file), name = source.rpartition("/"), source.lower()
     if name.endswith((".tar", *EXTENSIONS)) or (name.endswith(".parquet") and holds_images(source)):
         return _open_listing(source, Listing(folder, [file], {file: mark}), advance)
+    if name.endswith(".npy") or (name.endswith(".parquet") and vector_column(source)):
+        return index_vectors(source, mark)
     if not name.endswith(TABLES):
         advice = "Unpack it" if name.endswith((".gz", ".tgz", ".xz", ".bz2", ".zst", ".zip")) else "Give a folder"
         raise UserError(f"{source} is not an image, a plain .tar shard or a manifest ({' '.join(TABLES)}). {advice}.")
@@ -139,13 +145,13 @@ def _open_shards(source: str, listing: Listing, shards: list[str], advance: Adva
 
 
 def _note_of(source: str) -> Path:
-    return cache_folder("indexes") / f"{key_of(source, _RULES)}.json"
+    return cache_root() / "indexes" / f"{key_of(source, _RULES)}.json"
 
 
 def _recall(source: str, still_holds: Callable[[Any], bool]) -> Index | None:
     try:
         note = json.loads(_note_of(source).read_bytes())
-    except (FileNotFoundError, ValueError, UserError):
+    except (OSError, ValueError):
         return None
     return mapped(note["about"]) if still_holds(note["evidence"]) else None
 
@@ -155,6 +161,7 @@ def _remember(source: str, index: Index, evidence: Any) -> Index:
     if len(index) < LARGE:
         return index
     about = {key: value for key, value in index.about().items() if key != "stamp"}
-    with replacing(_note_of(source)) as partial:
+    index = shared(index)
+    with suppress(UserError), replacing(_note_of(source)) as partial:
         Path(partial).write_text(json.dumps({"about": about, "evidence": evidence}))
-    return shared(index)
+    return index

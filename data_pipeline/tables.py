@@ -17,7 +17,8 @@ import pyarrow.parquet as pq
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.stores import open_file
 
-TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet")
+_JSON_LINES = (".jsonl", ".ndjson")
+TABLES = (".csv", ".tsv", ".txt", *_JSON_LINES, ".parquet")
 _SEPARATORS = ",;\t|"
 _HEAD_LINES = 100
 _BLOCK = 2**22
@@ -44,29 +45,41 @@ class Table:
     # For a text file with no header: the roles' places, if these cells are clearly data.
     headless: Callable[[list[str]], dict[str, int] | None] = lambda cells: None
 
-    def batches(self) -> Iterator[Columns]:
+    def batches(self, keep_empty: bool = False) -> Iterator[Columns]:
         """Trimmed text, with "" for a missing value. Empty rows and repeats of the header are left out."""
         for batch in self._batches():
             columns = {role: self._as_text(role, column) for role, column in batch.items()}
-            yield _filtered(columns, _any(pc.not_equal(column, "") for column in columns.values()))
+            yield (
+                columns
+                if keep_empty
+                else _filtered(columns, _any(pc.not_equal(column, "") for column in columns.values()))
+            )
 
     def complete_batches(self) -> Iterator[Columns]:
         """As `batches`, where every row must have the required values."""
+        done = 0
         for columns in self.batches():
             for role in self.required:
                 if (row := pc.index(columns[role], "").as_py()) >= 0:
-                    values = [column[row].as_py() for column in columns.values()]
-                    raise UserError(f"{self.where(*values)} has no {role}. Fill it in, or remove the row.")
+                    raise UserError(f"{self.where(done + row)} has no {role}. Fill it in, or remove the row.")
+            done += len(columns[self.required[0]])
             yield columns
 
-    def where(self, *values: str) -> str:
-        """Names the first row with these values, "" standing for an empty cell. For errors, since it is slow."""
-        if not self.location.lower().endswith(".parquet"):
-            for number, line in enumerate(self._lines(), 1):
-                cells = [cell.strip(' "\r\n{}') for cell in re.split(r'[,;\t|]|":', line.replace("null", ""))]
-                if all(value in cells or (re.search(r"[,;|\\]", value) and value in line) for value in values):
-                    return f"{self.location}, line {number},"
-        return f"{self.location}, in the row with {', '.join(map(repr, values))},"
+    def where(self, row: int) -> str:
+        """Names the line of this row of `batches`. For messages, since it reads the file again."""
+        if self.location.lower().endswith(".parquet"):
+            return f"{self.location}, row {row + 1},"
+        if self.location.lower().endswith(_JSON_LINES):
+            known = {name for names in self.roles.values() for name in names}
+            lines = (
+                n for n, x in self._records() if any(v not in (None, "") for k, v in x.items() if plain(k) in known)
+            )
+        else:
+            skip, separator, header, places = self._header()
+            titles = [header[at] for at in places.values()]
+            rows = ((n, [cells[at] for at in places.values()]) for n, cells in self._rows(skip, separator, len(header)))
+            lines = (number for number, cells in rows if cells != titles and "".join(cells).strip())
+        return f"{self.location}, line {next(islice(lines, row, None))},"
 
     def _lines(self) -> Iterator[str]:
         with io.TextIOWrapper(open_file(self.location), "utf-8-sig", newline="") as text:
@@ -77,7 +90,7 @@ class Table:
 
     def _batches(self) -> Iterator[Columns]:
         name = self.location.lower()
-        read = self._json if name.endswith((".jsonl", ".ndjson")) else self._csv
+        read = self._json if name.endswith(_JSON_LINES) else self._csv
         try:
             yield from self._parquet() if name.endswith(".parquet") else read()
         except (pa.ArrowInvalid, csv.Error) as error:
@@ -109,7 +122,7 @@ class Table:
                 yield {role: batch[name] for role, name in names.items()}
 
     def _json(self) -> Iterator[Columns]:
-        records = self._records()
+        records = (record for _, record in self._records())
         head = list(islice(records, _HEAD_LINES))
         keys = list(dict.fromkeys(key for record in head for key in record))
         names = {role: keys[at] for role, at in self._match(keys).items()}
@@ -128,7 +141,7 @@ class Table:
         except (pa.ArrowInvalid, pa.ArrowTypeError):  # numbers among text
             return pa.array([None if value is None else str(value) for value in values])
 
-    def _records(self) -> Iterator[dict[str, Any]]:
+    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
         decode = json.JSONDecoder().decode
         for number, line in enumerate(self._lines(), 1):
             try:
@@ -136,7 +149,7 @@ class Table:
             except json.JSONDecodeError as error:
                 raise UserError(f"{self.location}, line {number}, is not JSON: {error.msg}.") from None
             if isinstance(record, dict):
-                yield record
+                yield number, record
             elif record is not None:
                 raise UserError(f"{self.location}, line {number}, is not a JSON object.")
 
@@ -161,7 +174,6 @@ class Table:
 
     def _csv(self) -> Iterator[Columns]:
         skip, separator, header, places = self._header()
-        rows = csv.reader(islice(self._lines(), skip, None), delimiter=separator, skipinitialspace=True)
         names, done = [str(number) for number in range(len(header))], 0
 
         def without_header(columns: Columns) -> Columns:
@@ -190,17 +202,20 @@ class Table:
         except pa.ArrowInvalid:
             pass
         # Arrow is ten times as fast, but takes no ragged rows and names no lines.
-        remaining = islice(filter(None, rows), done, None)
-        while part := [self._padded(cells, len(header), skip + rows.line_num) for cells in islice(remaining, 2**15)]:
+        remaining = islice(self._rows(skip, separator, len(header)), done, None)
+        while part := [cells for _, cells in islice(remaining, 2**15)]:
             yield without_header({role: pa.array([cells[at] for cells in part]) for role, at in places.items()})
 
-    def _padded(self, cells: list[str], width: int, line: int) -> list[str]:
-        if any(cell.strip() for cell in cells[width:]):
-            raise UserError(
-                f"{self.location}, line {line}, has {len(cells)} cells where the first row has {width}. "
-                "Put quotes around a value that contains the separator."
-            )
-        return cells + [""] * (width - len(cells))
+    def _rows(self, skip: int, separator: str, width: int) -> Iterator[tuple[int, list[str]]]:
+        """Each with its line, and padded to the header's width."""
+        rows = csv.reader(islice(self._lines(), skip, None), delimiter=separator, skipinitialspace=True)
+        for cells in filter(None, rows):
+            if any(cell.strip() for cell in cells[width:]):
+                raise UserError(
+                    f"{self.location}, line {skip + rows.line_num}, has {len(cells)} cells where the first row has "
+                    f"{width}. Put quotes around a value that contains the separator."
+                )
+            yield skip + rows.line_num, cells + [""] * (width - len(cells))
 
 
 def _filtered(columns: Columns, keep: pa.Array) -> Columns:

@@ -77,6 +77,7 @@ class View(Settings):
         return max(round(self.cell_pixels * self.patch), 1) if self.grid else self.pixels
 
 
+WHOLE = View(name="whole", crop=(1, 1), aspect=(1e-5, 1e5), flip=0, normalise=False)  # squeezed into the square
 # The colour recipes that many papers share: SimCLR's, MoCo v2's and BYOL's pair.
 WEAK = View(jitter=0.8, greyscale=0.2, blur=0.5)
 STRONG = WEAK.but(brightness=0.8, contrast=0.8, saturation=0.8, hue=0.2)

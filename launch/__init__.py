@@ -4,8 +4,11 @@ from untaught.data_pipeline.errors import UserError
 from untaught.launch.errors import CheckFailed, RunStopped, WorkerError
 from untaught.launch.verbs import (
     check_method,
+    compare,
     doctor,
+    embed,
     evaluate,
+    export,
     inspect,
     methods,
     new_method,
@@ -13,9 +16,10 @@ from untaught.launch.verbs import (
     plan,
     pretrain,
     preview,
+    report,
 )
 
 __all__ = [
-    "CheckFailed", "RunStopped", "UserError", "WorkerError", "check_method", "doctor", "evaluate", "inspect",
-    "methods", "new_method", "pack", "plan", "pretrain", "preview",
+    "CheckFailed", "RunStopped", "UserError", "WorkerError", "check_method", "compare", "doctor", "embed", "evaluate",
+    "export", "inspect", "methods", "new_method", "pack", "plan", "pretrain", "preview", "report",
 ]  # fmt: skip

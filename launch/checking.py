@@ -7,12 +7,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from untaught.core.architectures import TINY
 from untaught.core.backbones import NeedsViT
 from untaught.core.extensions import canonical_name
 from untaught.core.registry import load_method
+from untaught.core.standalone import TINY
 from untaught.core.world import World
 from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.sources import open_index
 from untaught.data_pipeline.synthetic import generate_images
 from untaught.launch.errors import CheckFailed
 from untaught.launch.method_checks import ALONE, BATCH_SIZE, STEPS, caching, trace, two_workers
@@ -62,6 +63,8 @@ def small_run(name: str, asked: dict[str, Any], scratch: Path) -> Case:
     if "teacher" in load_method(name).Config.model_fields and "teacher" not in case["method"]:
         build_trainer(merge(_SMALL_RUN, {"data": case["data"], "max_steps": 0}), World(), scratch / "teacher").run()
         case = merge(case, {"method.teacher": str(scratch / "teacher")})
+    if load_method(name).learns_from_relations and not case.keys() & {"pairs", "rankings"}:
+        case = merge(case, {"rankings": _write_rankings(case["data"], scratch / "rankings.csv")})
     try:
         build_trainer(case, World())
     except NeedsViT:
@@ -69,6 +72,14 @@ def small_run(name: str, asked: dict[str, Any], scratch: Path) -> Case:
             raise
         return merge(case, {"backbone": TINY_VIT})
     return case
+
+
+def _write_rankings(data: str, file: Path) -> str:
+    """Graded lists, which also serve as a graph. Each image lists the next few, which are mostly of its class."""
+    names = open_index(data).names()[:40]
+    rows = [f"{names[n]},{names[(n + gap) % 40]},{3 - gap}\n" for n in range(40) for gap in (1, 2, 3)[: 2 + n % 2]]
+    file.write_text("".join(["query,item,relevance\n", *rows]))
+    return str(file)
 
 
 def _outcome(check: Callable[[], str | None]) -> str:

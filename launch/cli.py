@@ -13,6 +13,32 @@ import typer
 from typer import Argument, Option
 
 from untaught.launch import verbs
+from untaught.launch.cli_options import (
+    Address,
+    Backbone,
+    BackboneFile,
+    BatchSize,
+    Config,
+    Data,
+    Encoder,
+    Epochs,
+    Experiment,
+    ImageSize,
+    Json,
+    Limit,
+    MaxSteps,
+    Method,
+    MethodFile,
+    Pairs,
+    Precision,
+    Quiet,
+    Rankings,
+    Set,
+    Teacher,
+    Test,
+    Workers,
+    option,
+)
 from untaught.launch.errors import EXIT_STATUS, CheckFailed, RunStopped
 
 app = typer.Typer(
@@ -23,50 +49,33 @@ app = typer.Typer(
 )
 
 
-def _option(help: str, panel: str | None = None, metavar: str | None = None) -> Any:
-    return Option(help=help, rich_help_panel=panel, metavar=metavar, show_default=False)
-
-
-Data = Annotated[list[str], Argument(help="Folders, manifests or shards, on a disk or at a URL such as s3://.")]
-Json = Annotated[bool, Option("--json", help="Print the result as one JSON value.")]
-Quiet = Annotated[bool, Option("--quiet", help="Show no settings or progress.")]
-Set = Annotated[list[str] | None, _option("Any setting, as in method.temperature=0.2. Repeatable.", None, "KEY=VALUE")]
-Method = Annotated[str | None, _option("See `untaught methods`; simclr by default.", "Training")]
-Backbone = Annotated[str | None, _option("Any timm model, convnet_tiny, a plugin or file.py:Class.", "Training")]
-Teacher = Annotated[str | None, _option("What `distill` learns from: a timm model or a run.", "Training", "ENCODER")]
-Epochs = Annotated[float | None, _option("The run's length in passes over the data.", "Training")]
-BatchSize = Annotated[int | None, _option("Images in a step, over all workers.", "Training")]
-ImageSize = Annotated[int | None, _option("The side of a view in pixels.", "Training")]
-Workers = Annotated[str | None, _option("Processes, each with one GPU if there are any.", "Layout", "N|MIN:MAX")]
-Address = Annotated[str | None, _option("A Ray cluster, or `local` for a private one.", "Layout")]
-Config = Annotated[str | None, _option("A YAML file of settings, or a recipe's name.", metavar="FILE")]
-Limit = Annotated[int | None, _option("Use a seeded subset of this many images.")]
-
-
 @app.command()
 def pretrain(
     data: Data,
-    out: Annotated[str, _option("The run's folder.", metavar="RUN")],
+    out: Annotated[str, option("The run's folder.", metavar="RUN")],
     method: Method = None,
     backbone: Backbone = None,
     epochs: Epochs = None,
-    max_steps: Annotated[int | None, _option("The run's length in optimizer steps.", "Training")] = None,
+    max_steps: MaxSteps = None,
     batch_size: BatchSize = None,
     image_size: ImageSize = None,
-    precision: Annotated[str | None, _option("bf16 where it is faster.", "Training", "auto|bf16|fp32")] = None,
-    seed: Annotated[int | None, _option("Decides weights, order and views.", "Training")] = None,
-    init: Annotated[str | None, _option("Start from a timm model, a file or a run.", "Training", "WEIGHTS")] = None,
+    precision: Precision = None,
+    seed: Annotated[int | None, option("Decides weights, order and views.", "Training")] = None,
+    init: Annotated[str | None, option("Start from a timm model, a file or a run.", "Training", "WEIGHTS")] = None,
     teacher: Teacher = None,
+    val: Annotated[list[str] | None, option("Labelled images for a live kNN accuracy.", "Records", "DATA")] = None,
+    pairs: Pairs = None,
+    rankings: Rankings = None,
     workers: Workers = None,
-    zero: Annotated[int | None, _option("DeepSpeed's ZeRO stage, 0 to 3.", "Layout")] = None,
-    micro_batch: Annotated[int | None, _option("Images that a worker takes at a time.", "Layout")] = None,
+    zero: Annotated[int | None, option("DeepSpeed's ZeRO stage, 0 to 3.", "Layout")] = None,
+    micro_batch: Annotated[int | None, option("Images that a worker takes at a time.", "Layout")] = None,
     address: Address = None,
-    time_limit: Annotated[str | None, _option("Save and stop after this long, such as 4h.", "Layout")] = None,
+    time_limit: Annotated[str | None, option("Save and stop after this long, such as 4h.", "Layout")] = None,
     detach: Annotated[bool, Option("--detach", help="Submit it as a Ray job.", rich_help_panel="Layout")] = False,
     from_: Annotated[str | None, Option("--from", help="Start from another run.", metavar="RUN[@STEP]")] = None,
-    log_every: Annotated[int | None, _option("Steps between rows of metrics.", "Records")] = None,
-    checkpoint_every: Annotated[str | None, _option("Steps, or a time such as 15m.", "Records")] = None,
-    experiment: Annotated[str | None, _option("The MLflow experiment.", "Records")] = None,
+    log_every: Annotated[int | None, option("Steps between rows of metrics.", "Records")] = None,
+    checkpoint_every: Annotated[str | None, option("Steps, or a time such as 15m.", "Records")] = None,
+    experiment: Experiment = None,
     limit: Limit = None,
     config: Config = None,
     set: Set = None,
@@ -78,32 +87,130 @@ def pretrain(
     Settings left out are chosen from the method, the data and the hardware, and saved in RUN/config.yaml.
     """
     result = verbs.pretrain(**_without_json(locals()))
-    if as_json and os.environ.get("RANK", "0") == "0":  # under torchrun or srun, every worker has the result
-        print(json.dumps(result))
+    if as_json:
+        _print_once(json.dumps(result))
 
 
 @app.command()
 def evaluate(
-    protocol: Annotated[str, Argument(help="knn or linear.")],
-    encoder: Annotated[str, Argument(help="A run folder, or the name of a pretrained timm model.")],
-    train: Annotated[list[str], _option("Labelled images. Repeatable.", metavar="DATA")],
-    test: Annotated[list[str], _option("Labelled images to score on. Repeatable.", metavar="DATA")],
-    epochs: Annotated[float | None, _option("Of a probe's training.")] = None,
-    k: Annotated[int, Option(help="Neighbours that vote.")] = 20,
-    temperature: Annotated[float, Option(help="A vote weighs exp(cosine / temperature).")] = 0.07,
+    protocol: Annotated[str, Argument(help="knn, linear, finetune, multilabel, detect, segment or retrieval.")],
+    encoder: Encoder,
+    test: Test,
+    train: Annotated[list[str] | None, option("Labelled images. Repeatable.", metavar="DATA")] = None,
+    k: Annotated[int | None, option("Neighbours that vote (20), or one more K for retrieval.")] = None,
+    temperature: Annotated[float | None, option("A kNN vote weighs exp(cosine / temperature); 0.07.")] = None,
+    label_fraction: Annotated[float | None, option("Use this share of each class of --train.")] = None,
+    epochs: Epochs = None,
+    max_steps: MaxSteps = None,
+    batch_size: BatchSize = None,
+    image_size: ImageSize = None,
+    pairs: Pairs = None,
+    rankings: Rankings = None,
+    out: Annotated[str | None, option("Keeps the run of a protocol that trains.", metavar="RUN")] = None,
+    workers: Workers = None,
+    address: Address = None,
     limit: Limit = None,
-    seed: Annotated[int, Option(help="Decides the subset.")] = 0,
-    precision: Annotated[str, Option(metavar="auto|bf16|fp32", help="bf16 where it is faster.")] = "auto",
-    method: Annotated[str | None, _option("The file.py:Class that builds a custom encoder.")] = None,
-    backbone: Annotated[str | None, _option("The file.py:Class that builds a custom backbone.")] = None,
-    set: Annotated[list[str] | None, _option("loader=torch or device=cpu.", metavar="KEY=VALUE")] = None,
+    seed: Annotated[int | None, option("Decides subsets and training.")] = None,
+    precision: Precision = None,
+    method: MethodFile = None,
+    backbone: BackboneFile = None,
+    set: Set = None,
     quiet: Quiet = False,
     as_json: Json = False,
 ) -> None:
     """Measure an encoder on labelled images."""
     result = verbs.evaluate(**_without_json(locals()))
-    line = "{protocol} top-1 {top1:.2f}%, top-5 {top5:.2f}% ({train_images:,} training and {test_images:,} test images)"
-    print(json.dumps(result) if as_json else line.format(**result))
+    values = (
+        f"{key} {x:.4g}" if isinstance(x, float) else f"{key} {x:,}" for key, x in result.items() if key != "protocol"
+    )
+    _print_once(json.dumps(result) if as_json else f"{protocol}: {', '.join(values)}")
+
+
+@app.command()
+def embed(
+    encoder: Encoder,
+    data: Data,
+    out: Annotated[str, option("Where each image's path and features go.", metavar="FILE.parquet|FILE.npy")],
+    image_size: ImageSize = None,
+    workers: Workers = None,
+    address: Address = None,
+    limit: Limit = None,
+    precision: Annotated[str | None, option("fp32 by default.", metavar="auto|bf16|fp32")] = None,
+    method: MethodFile = None,
+    backbone: BackboneFile = None,
+    set: Set = None,
+    quiet: Quiet = False,
+    as_json: Json = False,
+) -> None:
+    """Write the features of images to a file."""
+    result = verbs.embed(**_without_json(locals()))
+    _print_once(json.dumps(result) if as_json else "{images:,} × {width} in {out}".format(**result))
+
+
+@app.command()
+def export(
+    encoder: Encoder,
+    format: Annotated[str, option("What will load it.", metavar="timm|torchvision|onnx|mlflow")],
+    out: Annotated[str, option("A folder for timm and mlflow, or else a file.", metavar="PATH")],
+    register_as: Annotated[str | None, option("Also put it in MLflow's registry.", metavar="NAME")] = None,
+    method: MethodFile = None,
+    backbone: BackboneFile = None,
+    as_json: Json = False,
+) -> None:
+    """Write an encoder for use without untaught."""
+    result = verbs.export(**_without_json(locals()))
+    print(json.dumps(result) if as_json else "# Its features agree to {difference:.0e}.\n{usage}".format(**result))
+
+
+@app.command()
+def report(
+    run: Annotated[str, Argument(help="A run folder.")],
+    out: Annotated[str | None, option("RUN/report.html by default.", metavar="FILE.html")] = None,
+    data: Annotated[list[str] | None, option("Images to show; the run's own by default.", metavar="DATA")] = None,
+    limit: Annotated[int | None, option("Images on the map; 1,000 by default.")] = None,
+    method: MethodFile = None,
+    backbone: BackboneFile = None,
+    set: Set = None,
+    quiet: Quiet = False,
+    as_json: Json = False,
+) -> None:
+    """Write one HTML page about a run."""
+    result = verbs.report(**_without_json(locals()))
+    print(json.dumps(result) if as_json else result["out"])
+
+
+@app.command()
+def compare(
+    data: Data,
+    train: Annotated[list[str], option("Labelled images for the probes. Repeatable.", metavar="DATA")],
+    test: Test,
+    out: Annotated[str, Option(help="The comparison's folder.", metavar="FOLDER")] = "runs/compare",
+    methods: Annotated[str, Option(help="Names, or file.py:Class.", metavar="A,B,C")] = "simclr",
+    sweep: Annotated[list[str] | None, option("A setting's values to try. Repeatable.", metavar="KEY=A,B,C")] = None,
+    seeds: Annotated[int, Option(help="Runs of each trial.")] = 1,
+    baselines: Annotated[bool, Option(help="Add the untrained and the supervised network.")] = True,
+    epochs: Epochs = None,
+    max_steps: MaxSteps = None,
+    time: Annotated[str | None, option("Each trial's length as a time, such as 10m.", "Training")] = None,
+    backbone: Backbone = None,
+    teacher: Teacher = None,
+    batch_size: BatchSize = None,
+    image_size: ImageSize = None,
+    workers: Annotated[int | None, option("For each trial.", "Layout")] = None,
+    address: Address = None,
+    limit: Limit = None,
+    experiment: Experiment = None,
+    config: Config = None,
+    set: Set = None,
+    quiet: Quiet = False,
+    as_json: Json = False,
+) -> None:
+    """Train methods or settings alike, and table them. Repeat the command to resume. Exits with 1 if a trial failed."""
+    result = verbs.compare(**_without_json(locals()))
+    from untaught.launch.comparing import format_table
+
+    print(json.dumps(result) if as_json else format_table(result["rows"]))
+    raise typer.Exit(any(row["errors"] for row in result["rows"]))
 
 
 @app.command()
@@ -132,7 +239,7 @@ def plan(
 @app.command()
 def doctor(
     data: Annotated[list[str] | None, Argument(help="Images that every node should read.")] = None,
-    out: Annotated[str | None, _option("A folder that every node should write to.", metavar="RUN")] = None,
+    out: Annotated[str | None, option("A folder that every node should write to.", metavar="RUN")] = None,
     method: Method = None,
     workers: Workers = None,
     address: Address = None,
@@ -150,11 +257,11 @@ def doctor(
 @app.command()
 def pack(
     data: Data,
-    out: Annotated[str, _option("The shards' folder.", metavar="FOLDER")],
-    image_size: Annotated[int | None, _option("Shrink images to this shorter side.")] = None,
-    quality: Annotated[int | None, _option("Of the JPEGs that shrink; 92 by default.")] = None,
-    shard_size: Annotated[int | None, _option("Images in a shard; 2,000 by default.")] = None,
-    workers: Annotated[int | None, _option("Shards at a time; one for each core by default.")] = None,
+    out: Annotated[str, option("The shards' folder.", metavar="FOLDER")],
+    image_size: Annotated[int | None, option("Shrink images to this shorter side.")] = None,
+    quality: Annotated[int | None, option("Of the JPEGs that shrink; 92 by default.")] = None,
+    shard_size: Annotated[int | None, option("Images in a shard; 2,000 by default.")] = None,
+    workers: Annotated[int | None, option("Shards at a time; one for each core by default.")] = None,
     quiet: Quiet = False,
     as_json: Json = False,
 ) -> None:
@@ -182,7 +289,7 @@ def preview(
     backbone: Backbone = None,
     teacher: Teacher = None,
     image_size: ImageSize = None,
-    seed: Annotated[int | None, _option("Decides the images and their views.")] = None,
+    seed: Annotated[int | None, option("Decides the images and their views.")] = None,
     config: Config = None,
     set: Set = None,
     quiet: Quiet = False,
@@ -211,7 +318,7 @@ def methods(as_json: Json = False) -> None:
 @app.command()
 def new_method(
     name: Annotated[str, Argument(help="What --method will call it.")],
-    out: Annotated[str | None, _option("The package's folder; NAME by default.", metavar="FOLDER")] = None,
+    out: Annotated[str | None, option("The package's folder; NAME by default.", metavar="FOLDER")] = None,
     as_json: Json = False,
 ) -> None:
     """Write an installable package with a working method and its test."""
@@ -224,7 +331,7 @@ def new_method(
 @app.command()
 def check_method(
     names: Annotated[list[str], Argument(help="Installed methods, or file.py:Class.", metavar="NAME...")],
-    backbone: Annotated[str | None, _option("A tiny one by default.")] = None,
+    backbone: Annotated[str | None, option("A tiny one by default.")] = None,
     teacher: Teacher = None,
     set: Set = None,
     as_json: Json = False,
@@ -238,6 +345,11 @@ def check_method(
         reports = failure.reports
     print(json.dumps(reports) if as_json else format_checks(reports))
     raise typer.Exit(not all(report["ok"] for report in reports))
+
+
+def _print_once(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":  # under torchrun or srun, every worker has the result
+        print(text)
 
 
 def _without_json(options: dict[str, Any]) -> dict[str, Any]:

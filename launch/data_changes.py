@@ -13,7 +13,7 @@ def describe_changes(saved: Index, now: Index) -> str | None:
     if digest == now.digest:
         return None
     missing = ~torch.from_numpy(pc.is_in(_identities(saved), _identities(now)).to_numpy(zero_copy_only=False))
-    present = {container.location for container in now.containers if container.kind in ("tar", "parquet")}
+    present = {container.location for container in now.containers if container.kind in ("tar", "parquet", "vectors")}
     for number in saved.places_of(missing.nonzero()[:, 0])[:, 0].unique().tolist():
         if (shard := saved.containers[number].location) in present:
             raise UserError(

@@ -56,21 +56,27 @@ def find_images(data: Sources, console: Console, with_labels: bool = True) -> In
         return open_index(data, advance, with_labels)
 
 
-def describe_run(config: RunConfig, index: Index, total_steps: int, epoch_size: int) -> str:
+def describe_run(config: RunConfig, index: Index, total_steps: int, epoch_size: int, items: int) -> str:
     optimizer, small = config.optimizer, " with a small-image stem" if config.backbone.small_stem else ""
     skipped = f"; {index.other_files:,} other files passed over" if index.other_files else ""
     sources = ", ".join(listed(config.data))
     black, white = config.normalisation.black, config.normalisation.white
     kind = f", {config.channels}-channel" if config.channels != 3 else ""
     kind += f", with levels from {min(black):g} to {max(white):g}" if black and white else ""
+    what = (
+        f"vectors of {config.channels} from {sources}"
+        if index.holds_vectors
+        else f"images from {sources}, at {config.image_size} px{kind}"
+    )
+    unit = f"examples of {items} items" if items > 1 else "items" if index.holds_vectors else "images"
     start = config.origin or config.init or "random weights"
     norm = f", BatchNorm over {config.norm_batch}" if config.norm_batch else ""
     return "\n".join(
         [
-            f"data      {len(index):,} images from {sources}, at {config.image_size} px{kind}{skipped}",
+            f"data      {len(index):,} {what}{skipped}",
             f"model     {config.method.name} on {config.backbone.name}{small}, from {start}",
             f"training  {total_steps:,} steps ({total_steps * config.batch_size / epoch_size:.4g} epochs) of "
-            f"{config.batch_size} images{norm}; {optimizer.name}, peak rate {optimizer.peak_lr(config.batch_size):.3g}",
+            f"{config.batch_size} {unit}{norm}; {optimizer.name}, peak rate {optimizer.peak_lr(config.batch_size):.3g}",
         ]
     )
 
@@ -94,6 +100,8 @@ def showing_progress(console: Console, folder: RunFolder, first: int, total: int
 
     def show() -> None:
         for row in tail.read():
+            if row.get("warning"):
+                (new_console() if console.quiet else console).print(f"warning: {row['warning']}")
             status = _status(row, (total - row["step"]) * batch_size)
             if console.is_terminal:
                 progress.update(task, completed=row["step"], description=status, refresh=True)
@@ -113,4 +121,5 @@ def _status(row: dict[str, Any], images_left: int) -> str:
     left = timedelta(seconds=round(images_left / row["images_per_s"]))
     skipped = f"  {row['skipped']:.0f} steps skipped for non-finite gradients" if row.get("skipped") else ""
     bad = f"  {row['bad_files']:.0f} bad files" if row.get("bad_files") else ""
-    return f"loss {loss}  {row['images_per_s']:,.0f} images/s  {left} left{skipped}{bad}"
+    val = f"  val kNN {row['val_top1']:.1f}%" if "val_top1" in row else ""
+    return f"loss {loss}{val}  {row['images_per_s']:,.0f} images/s  {left} left{skipped}{bad}"

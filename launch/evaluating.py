@@ -1,59 +1,146 @@
-"""One `evaluate` command."""
+"""One `evaluate` command: its settings, the protocols on frozen features, and the record of the result."""
 
+import json
+import time
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import Any, Literal
 
-import torch
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor
 
-from untaught.core.encoder import load_encoder
-from untaught.core.evaluation.features import extract_features, labels_by_name
+from untaught.core.encoder_file import find_encoder
+from untaught.core.evaluation.average_precision import mean_average_precision
+from untaught.core.evaluation.features import labels_by_name
 from untaught.core.evaluation.knn import knn_accuracy
 from untaught.core.evaluation.linear import linear_probe, top_k
-from untaught.core.hardware import Hardware, tuned_process
+from untaught.core.run_folder import RunFolder
+from untaught.core.storage import write_text
 from untaught.data_pipeline.errors import UserError
-from untaught.data_pipeline.executors import ExecutorName, default_executor
-from untaught.data_pipeline.settings import Settings
-from untaught.data_pipeline.sources import open_index
-from untaught.launch.display import new_console
+from untaught.data_pipeline.index import Index
+from untaught.data_pipeline.several_labels import open_with_several_labels
+from untaught.launch.display import find_images, new_console
+from untaught.launch.inference import Inference, Runner
+from untaught.launch.launchers import Launcher
+from untaught.launch.tracker import ask_store
+
+Result = dict[str, Any]
+_PROBE_EPOCHS = 30
+_TRAINING = ("finetune", "detect", "segment")
+# The options that only some protocols take.
+_TAKEN_BY = {
+    "k": ("knn", "retrieval"),
+    "temperature": ("knn",),
+    "epochs": ("linear", "multilabel", *_TRAINING),
+    "label_fraction": ("knn", "linear", "finetune"),
+    **dict.fromkeys(("max_steps", "batch_size", "optimizer", "views", "zero", "micro_batch"), _TRAINING),
+    **dict.fromkeys(("pairs", "rankings"), ("retrieval",)),
+}
 
 
-class Evaluation(Settings):
-    protocol: Literal["knn", "linear"]
-    encoder: str
-    train: str | list[str]
+class Evaluation(Inference):
+    protocol: Literal["knn", "linear", "finetune", "multilabel", "detect", "segment", "retrieval"]
+    train: str | list[str] | None = None
     test: str | list[str]
-    k: PositiveInt
-    temperature: PositiveFloat
-    seed: NonNegativeInt
-    precision: Literal["auto", "bf16", "fp32"]
-    epochs: PositiveFloat = 30
-    limit: PositiveInt | None = None
-    method: dict[str, str] = {}
-    backbone: dict[str, str] = {}
-    loader: ExecutorName = Field(default_factory=default_executor)
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    k: PositiveInt | None = None
+    temperature: PositiveFloat = 0.07
+    label_fraction: float = Field(1.0, gt=0, le=1)
+    epochs: PositiveFloat | None = None
+    max_steps: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    optimizer: dict[str, Any] = {}
+    views: dict[str, Any] = {}
+    pairs: str | None = None
+    rankings: str | None = None
+    tracking: Literal["mlflow", "none"] | None = None  # as the encoder's run has it
+    experiment: str = "untaught"
+
+    def index(self, role: str, runner: Runner) -> Index:
+        if (data := getattr(self, role)) is None:
+            raise UserError(f"evaluate {self.protocol} needs --{role}.")
+        index = find_images(data, runner.console).sample(self.limit, self.seed)
+        return index.stratified(self.label_fraction, self.seed) if role == "train" else index
 
 
-def run_evaluation(asked: dict[str, Any], quiet: bool) -> dict[str, Any]:
-    settings, console = Evaluation.parse(asked), new_console(quiet)
-    train, test = (open_index(data).sample(settings.limit, settings.seed) for data in (settings.train, settings.test))
-    train_labels, test_labels = (labels_by_name(index, train.classes) for index in (train, test))
-    encoder = load_encoder(settings.encoder, settings.method.get("name"), settings.backbone.get("name"))
-    kind, precision = Hardware.detect().choose(settings.device, settings.precision)
-    device = torch.device(kind, 0) if kind == "cuda" else torch.device(kind)
-    with console.status(f"Embedding {len(train) + len(test):,} images"), tuned_process(device, precision):
-        bank, queries = (
-            extract_features(encoder, index, settings.loader, device, precision == "bf16") for index in (train, test)
-        )
-    if not (bank.isfinite().all() and queries.isfinite().all()):
-        raise UserError(f"{settings.encoder} gives features that are not finite, so it has no accuracy.")
-    if settings.protocol == "knn":
-        accuracy = knn_accuracy(bank, train_labels, queries, test_labels, settings.k, settings.temperature)
-        accuracy["k"] = min(settings.k, len(train))
-    else:
-        logits, choice = linear_probe(
-            bank, train_labels, len(train.classes), queries, top_k, settings.epochs, settings.seed
-        )
-        accuracy = {f"top{k}": top_k(logits.cpu(), test_labels, k) for k in (1, 5)} | choice
-    counts = {"train_images": len(train), "test_images": len(test), "classes": len(train.classes)}
-    return {"protocol": settings.protocol, **accuracy, **counts}
+def run_evaluation(launcher: Launcher, asked: dict[str, Any], quiet: bool) -> Result:
+    settings = Evaluation.parse(asked)
+    for key in _TAKEN_BY.keys() & {key for key, value in asked.items() if value is not None}:
+        if settings.protocol not in _TAKEN_BY[key]:
+            raise UserError(f"{settings.protocol} has no use for {key}, which is for {', '.join(_TAKEN_BY[key])}.")
+    if settings.method.keys() - {"name"} and settings.protocol not in _TRAINING:
+        raise UserError(f"{settings.protocol} has no method settings.")
+    runner = Runner(settings, launcher, new_console(quiet))
+    result = {"protocol": settings.protocol, **_protocol(settings.protocol)(settings, runner)}
+    result |= {"bad_files": runner.bad_files} if runner.bad_files else {}
+    record(settings, [result])
+    return result
+
+
+def _protocol(name: str) -> Callable[[Evaluation, Runner], Result]:
+    if name in _TRAINING:
+        from untaught.launch import transferring
+
+        return getattr(transferring, name)
+    if name == "retrieval":
+        from untaught.launch.retrieving import retrieval
+
+        return retrieval
+    return _multilabel if name == "multilabel" else lambda settings, runner: classify(settings, runner, [name])[0]
+
+
+def classify(settings: Evaluation, runner: Runner, protocols: Sequence[str]) -> list[Result]:
+    """kNN, the linear probe or both, from one pass over the images."""
+    train, test = settings.index("train", runner), settings.index("test", runner)
+    labels = [labels_by_name(index, train.classes) for index in (train, test)]
+    (rows, bank), (test_rows, queries) = runner.features(train), runner.features(test)
+    bank_labels, test_labels, results = labels[0][rows], labels[1][test_rows], []
+    for number, protocol in enumerate(protocols, 1):
+        # Both overwrite their features.
+        x, y = (bank, queries) if number == len(protocols) else (bank.clone(), queries.clone())
+        if protocol == "knn":
+            k = min(settings.k or 20, len(x))
+            result: Result = {**knn_accuracy(x, bank_labels, y, test_labels, k, settings.temperature), "k": k}
+        else:
+            epochs = settings.epochs or _PROBE_EPOCHS
+            logits, choice = linear_probe(x, bank_labels, len(train.classes), y, top_k, epochs, settings.seed)
+            result = accuracies(logits, test_labels) | choice
+        results.append({"protocol": protocol, **result, **counts(len(x), len(y), len(train.classes))})
+    return results
+
+
+def accuracies(logits: Tensor, labels: Tensor) -> Result:
+    return {f"top{k}": top_k(logits.cpu(), labels, k) for k in (1, 5)}
+
+
+def counts(train: int, test: int, classes: int) -> Result:
+    return {"train_images": train, "test_images": test, "classes": classes}
+
+
+def _multilabel(settings: Evaluation, runner: Runner) -> Result:
+    if not (isinstance(settings.train, str) and isinstance(settings.test, str)):
+        raise UserError("evaluate multilabel needs one --train and one --test.")
+    train, targets, classes = open_with_several_labels(settings.train, "train", settings.limit, settings.seed)
+    test, truth, _ = open_with_several_labels(settings.test, "test", settings.limit, settings.seed, classes)
+    (rows, bank), (test_rows, queries) = runner.features(train), runner.features(test)
+    options = (mean_average_precision, settings.epochs or _PROBE_EPOCHS, settings.seed)
+    logits, choice = linear_probe(bank, targets[rows], len(classes), queries, *options)
+    scores = {name: mean_average_precision(logits, truth[test_rows], name != "map") for name in ("map", "map_voc07")}
+    return {**scores, **choice, **counts(len(bank), len(queries), len(classes))}
+
+
+def record(settings: Evaluation, results: Sequence[Result]) -> None:
+    """In the encoder's run folder and its MLflow run. A result is never lost because that fails."""
+    file = find_encoder(settings.encoder)
+    folder = file and next((RunFolder(path) for path in file.parents[:2] if RunFolder(path).config.exists()), None)
+    about = {"encoder": file.name if file else settings.encoder, "train": settings.train, "test": settings.test}
+    rows = [{**result, **about, "label_fraction": settings.label_fraction, "time": time.time()} for result in results]
+    try:
+        if folder:
+            before = folder.evaluations.read_text() if folder.evaluations.exists() else ""
+            write_text(folder.evaluations, before + "".join(json.dumps(row) + "\n" for row in rows))
+        saved = (folder and folder.read_config()) or {}
+        if (settings.tracking or saved.get("tracking", "mlflow")) == "mlflow" and find_spec("mlflow"):
+            experiment = saved.get("experiment", settings.experiment)
+            ask_store("log_evaluations", run=folder and str(folder.path), experiment=experiment, rows=rows)
+    except UserError as error:
+        new_console().print(f"The result was not recorded. {error}")

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from untaught.core.config import Layout
 from untaught.core.hardware import Hardware
+from untaught.data_pipeline.errors import UserError
 from untaught.launch.node_checks import Needs, NodeReport
 from untaught.launch.worker import Assignment
 
@@ -21,6 +22,10 @@ class Offer:
     @property
     def hardware(self) -> Hardware:
         return Hardware.together([node.hardware for node in self.nodes])
+
+    def require_every_node(self) -> None:
+        if problems := [f"{node.name}: {problem}" for node in self.nodes for problem in node.failed.values()]:
+            raise UserError("\n".join(["Not every node can do its part.", *problems]))
 
 
 class Launcher(Protocol):

@@ -16,6 +16,9 @@ _TEXT = (
     "workers",
     "init",
     "method.teacher",
+    "pairs",
+    "rankings",
+    "val",
 )  # never read as a number or a date
 _DURATION = {"epochs", "max_steps"}
 

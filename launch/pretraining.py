@@ -8,14 +8,16 @@ from typing import Any
 
 from untaught.core.checkpoint import clear_after, first_intact, saved_steps
 from untaught.core.config import LAYOUT, OPERATIONAL, RunConfig, seconds
+from untaught.core.evaluation.features import require_labels
 from untaught.core.extensions import files_to_ship
 from untaught.core.layout import fit_to_hardware, worker_counts
 from untaught.core.lock import exclusively
-from untaught.core.run_folder import MetricsTail, RunFolder
+from untaught.core.run_folder import MetricsTail, RunFolder, read_rows
 from untaught.core.storage import atomically
 from untaught.core.tracking import how_to_open
 from untaught.data_pipeline.datasets import datasets_to_ship
 from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.index import Index
 from untaught.data_pipeline.index_files import save_index
 from untaught.data_pipeline.sources import listed
 from untaught.launch.data_changes import describe_changes
@@ -32,6 +34,8 @@ from untaught.launch.stopping import catching_signals, relaying
 from untaught.launch.tracker import tracking
 from untaught.launch.worker import Assignment
 
+_MOST_VAL = 10_000  # images
+
 
 class Pretraining:
     def __init__(self, folder: RunFolder, asked: dict[str, Any], launcher: Launcher, quiet: bool) -> None:
@@ -39,6 +43,7 @@ class Pretraining:
         self.folder, self.launcher, self.console = folder, launcher, new_console(quiet)
         self.saved = folder.read_config()
         self.config, self.index, self.findings = resolve(folder, asked, console=self.console)
+        self.val = self._open_val() if self.config.val and not saved_steps(folder) else None
         self.counts = worker_counts(self.config)
         self.total = self.config.clock(self.findings.epoch_size).total
         if self.config.uses_deepspeed or self.counts[-1] > 1 or self.config.offload_optimizer:
@@ -59,7 +64,9 @@ class Pretraining:
                 if changes := describe_changes(self.index, now):
                     new_console().print(changes)
             assignment = None if finished else self._prepare(stop)
-            self.console.print(describe_run(self.config, self.index, self.total, self.findings.epoch_size))
+            self.console.print(
+                describe_run(self.config, self.index, self.total, self.findings.epoch_size, self.findings.items)
+            )
             # A job's own store would stay on a node; the run folder has everything for a later upload.
             if config.tracking == "mlflow" and (DETACHED not in os.environ or os.environ.get("MLFLOW_TRACKING_URI")):
                 self.console.print(f"MLflow    {how_to_open()}")
@@ -68,13 +75,20 @@ class Pretraining:
                 self.console.print("This run has finished already.")
             else:
                 self._supervise(assignment, stop)
-        if bad := folder.bad_files.exists() and folder.bad_files.read_bytes().count(b"\n"):
+        if bad := len(read_rows(folder.bad_files)):
             new_console().print(
                 f"{bad:,} images could not be read, and others stood in for them: see {folder.bad_files}"
             )
         self.console.print(f"The encoder is in {folder.encoder}")
         last = MetricsTail(folder).read()[-1:] or [{"step": self.total}]
-        return {"run": str(folder.path), "encoder": str(folder.encoder), **last[0], "bad_files": int(bad)}
+        return {"run": str(folder.path), "encoder": str(folder.encoder), **last[0], "bad_files": bad}
+
+    def _open_val(self) -> Index:
+        val = find_images(self.config.val or "", self.console).sample(_MOST_VAL, seed=0)
+        require_labels(val)
+        if len(val) < 2:
+            raise UserError("--val needs at least 2 images.")
+        return val
 
     def _finished(self) -> bool:
         """Then it needs no workers, though it may still have something to send to MLflow."""
@@ -90,8 +104,7 @@ class Pretraining:
         folder, config = self.folder, self.config
         folder.stop_request.unlink(missing_ok=True)
         offer = self.launcher.survey(config, self.counts, self._needs(), stop)
-        if problems := [f"{node.name}: {problem}" for node in offer.nodes for problem in node.failed.values()]:
-            raise UserError("\n".join(["Not every node can do its part.", *problems]))
+        offer.require_every_node()
         offered = config.but(workers=offer.workers, cpus_per_worker=offer.cpus_per_worker or config.cpus_per_worker)
         fitted = fit_to_hardware(offered, self.findings, offer.hardware)
         # These hold through every restart, whatever machines are left by then.
@@ -104,6 +117,12 @@ class Pretraining:
         if not saved_steps(folder):
             with atomically(folder.index) as partial:
                 save_index(self.index, partial)
+        if self.index.relations and not saved_steps(folder):
+            with atomically(folder.relations) as partial:
+                self.index.relations.save(partial)
+        if self.val and not saved_steps(folder):
+            with atomically(folder.val_index) as partial:
+                save_index(self.val, partial)
         if config.origin and not saved_steps(folder):
             copy_origin(config, folder)
         checkpoint = first_intact(folder, saved_steps(folder), warn=new_console().print)
@@ -117,14 +136,20 @@ class Pretraining:
             step=step,
             parameters=self.findings.trainable + self.findings.frozen,
             files=self._files(),
-            datasets=datasets_to_ship(listed(config.data)) if fitted.uses_deepspeed or config.address else {},
+            datasets=datasets_to_ship(listed(config.data) + listed(config.val or []))
+            if fitted.uses_deepspeed or config.address
+            else {},
         )
 
     def _changed(self, fitted: RunConfig) -> bool:
         return any((self.saved or {}).get(key) != x for key, x in fitted.as_saved().items() if key not in LAYOUT)
 
     def _files(self) -> dict[str, str]:
-        return files_to_ship([self.config.method.name, self.config.backbone.name]) if self.config.address else {}
+        return (
+            files_to_ship([self.config.method.name, self.config.backbone.name, *(self.config.monitors or ())])
+            if self.config.address
+            else {}
+        )
 
     def _needs(self) -> Needs:
         config = self.config
@@ -146,7 +171,9 @@ class Pretraining:
             if first:
                 self.console.print(f"Resuming from step {first}.")
             try:
-                with showing_progress(self.console, self.folder, first or 0, self.total, self.config.batch_size):
+                with showing_progress(
+                    self.console, self.folder, first or 0, self.total, self.config.batch_size * self.findings.items
+                ):
                     self.launcher.run(assignment, self.counts, stop)
             except WorkersLost as error:
                 losses = 1 + losses * (saved_steps(self.folder)[:1] in ([first], []))

@@ -43,6 +43,8 @@ def run_preview(asked: dict[str, Any], out: str | Path, count: int, quiet: bool)
 
 @torch.no_grad()
 def draw_views(config: RunConfig, index: Index, count: int) -> Image.Image:
+    if index.holds_vectors:
+        raise UserError("Feature vectors have no picture.")
     examples = max(count, 4)  # for BatchNorm
     alone = config.but(workers=1, zero=0, micro_batch=None, norm_batch=None, precision="fp32", batch_size=examples)
     method, shown = build_method(config, describe_data(config, index)), _Shown()
@@ -57,13 +59,17 @@ def draw_views(config: RunConfig, index: Index, count: int) -> Image.Image:
     zoom, columns = math.ceil(_CELL / config.image_size), []
     for images, visible in shown.inputs or [(view.flatten(0, -4), 1) for view in batch.views]:
         normalised = images.shape[1] == config.normalisation.channels
-        pixels = _as_rgb(method.data.pixels(images) if normalised else images / (4 * images.std()) + 0.5)
+        pixels = as_rgb(method.data.pixels(images) if normalised else images / (4 * images.std()) + 0.5)
         pixels = F.interpolate(pixels * visible + 0.5 * (1 - visible), scale_factor=zoom)
         if len(pixels) % examples == 0:
             columns += _columns(by_example(pixels, examples)[:count])
     height = max(column.shape[2] for column in columns) + 4
     rows = torch.cat([F.pad(x, (2, 2, 2, height - 2 - x.shape[2]), value=1) for x in columns], 3)
-    return Image.fromarray((255 * torch.cat(list(rows), 1).clamp(0, 1)).round().byte().permute(1, 2, 0).numpy())
+    return as_picture(torch.cat(list(rows), 1))
+
+
+def as_picture(pixels: Tensor) -> Image.Image:
+    return Image.fromarray((255 * pixels.clamp(0, 1)).round().byte().permute(1, 2, 0).numpy())
 
 
 class _Shown:
@@ -96,7 +102,7 @@ def _visible(backbone: Backbone, images: Tensor, given: list[Any]) -> Tensor:
     return F.interpolate(visible.view(-1, 1, side, side), images.shape[2:])
 
 
-def _as_rgb(pixels: Tensor) -> Tensor:
+def as_rgb(pixels: Tensor) -> Tensor:
     """One channel is grey; of two or of many, the first, the middle and the last stand for the colours."""
     return pixels[:, torch.linspace(0, pixels.shape[1] - 1, 3).round().long()]
 

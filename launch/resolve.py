@@ -1,6 +1,7 @@
 """From what the user asked for to a whole config: a new run's defaults, or a saved run's settings."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from rich.console import Console
@@ -10,7 +11,7 @@ from untaught.core.architectures import examine, is_plugin
 from untaught.core.checkpoint import saved_steps
 from untaught.core.config import LAYOUT, OPERATIONAL, RunConfig
 from untaught.core.encoder_file import canonical_source
-from untaught.core.extensions import BACKBONES, canonical_name, names_a_file, source_digest
+from untaught.core.extensions import BACKBONES, MONITORS, canonical_name, names_a_file, source_digest
 from untaught.core.layout import worker_counts
 from untaught.core.method import Method
 from untaught.core.optim.settings import USUAL_SETTINGS
@@ -18,12 +19,15 @@ from untaught.core.pretrained import Pretrained
 from untaught.core.registry import load_method
 from untaught.core.rehearsal import Findings, rehearse
 from untaught.core.run_folder import RunFolder
+from untaught.core.standalone import VECTOR_NETWORK
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.executors import default_executor
 from untaught.data_pipeline.index import Index
-from untaught.data_pipeline.index_files import load_index
-from untaught.data_pipeline.sources import canonical_sources
+from untaught.data_pipeline.relations import Notify, read_relations
+from untaught.data_pipeline.sources import canonical_sources, listed
+from untaught.data_pipeline.stores import canonical
 from untaught.data_pipeline.survey import Survey, survey
+from untaught.data_pipeline.vectors import measure_vectors
 from untaught.data_pipeline.views import SMALL_IMAGE_SIZE, View
 from untaught.launch.display import find_images, new_console
 from untaught.launch.origin import check_origin, open_origin, split_origin
@@ -41,9 +45,24 @@ def resolve(
     asked, saved = _canonical(asked), folder.read_config()
 
     def find(config: RunConfig) -> Index:
-        with_labels = load_method(config.method.name).needs_labels
+        method = load_method(config.method.name)
+        with_labels, file = (
+            method.needs_labels and not (config.pairs or config.rankings),
+            config.pairs or config.rankings,
+        )
         whole = index or find_images(config.data, console or new_console(quiet=True), with_labels)
-        return whole.sample(config.limit, config.seed)
+        found = whole.sample(config.limit, config.seed).stratified(config.label_fraction, config.seed)
+        if (file or found.holds_vectors) and not method.learns_from_relations:
+            raise UserError(
+                f"{config.method.name} takes neither relations nor feature vectors. Use a method of metric learning, "
+                "such as --method triplet."
+            )
+        if config.pairs and config.rankings:
+            raise UserError("Give --pairs or --rankings, not both.")
+        notify = new_console().print if console else lambda message: None
+        if method.learns_from_relations and not file:
+            _count_loners(found, notify)
+        return replace(found, relations=read_relations(file, bool(config.rankings), found, notify)) if file else found
 
     if saved is None or saved_steps(folder):
         return _resolve(folder, saved, asked, find)
@@ -65,7 +84,7 @@ def _resolve(
     if saved is not None:
         defaults = _without_layout(saved)
         asked = _as_resumed(folder, saved, asked)
-        index = load_index(folder.index.open("rb")) if saved_steps(folder) else find(RunConfig.parse(saved))
+        index = folder.read_index() if saved_steps(folder) else find(RunConfig.parse(saved))
     elif asked.get("origin"):
         source, settings, checkpoint = open_origin(asked["origin"])
         origin, asked = (settings, checkpoint), {**asked, "origin": f"{source.path}@{checkpoint.step}"}
@@ -74,8 +93,10 @@ def _resolve(
         if "batch_size" in asked:
             defaults["norm_batch"] = None
         draft = RunConfig.parse(merge(defaults, asked))
-        same_images = all(getattr(draft, key) == settings[key] for key in ("data", "limit", "seed"))
-        index = load_index(source.index.open("rb")) if same_images else find(draft)
+        same_images = all(
+            getattr(draft, key) == settings[key] for key in ("data", "limit", "seed")
+        ) and not asked.keys() & {"label_fraction", "pairs", "rankings"}
+        index = source.read_index() if same_images else find(draft)
         if same_images and any(container.kind in ("tar", "parquet") for container in index.containers):
             index = find(draft)  # they may have been rewritten
         defaults["shuffle"] = settings.get("shuffle", "full") if same_images else _shuffle(index)
@@ -92,6 +113,17 @@ def _resolve(
     findings = rehearse(
         config.but(init=None) if started else config, index, defaults.get("views", {}), asked.get("views", {})
     )
+    if findings.items > 1 and saved is None and not origin and "batch_size" not in asked:
+        workers = 1 if config.most_workers else config.workers
+        config = config.but(
+            batch_size=_batch_size(max(config.batch_size // findings.items, 2), findings.epoch_size, workers)
+        )
+    if config.batch_size > findings.epoch_size:
+        raise UserError(
+            f"A batch of {config.batch_size} is more than the {findings.epoch_size} examples there are. "
+            "Lower --batch-size."
+        )
+    worker_counts(config)
     # A view of the run's own size stays one, if these settings are used again with another --image-size.
     views = [view.but(size=None) if view.size == config.image_size else view for view in findings.views]
     config = config.but(views={view.name: view.model_dump(mode="json") for view in views})
@@ -100,6 +132,13 @@ def _resolve(
     if origin:
         check_origin(config, findings, *origin)
     return config, index, findings
+
+
+def _count_loners(index: Index, notify: Notify) -> None:
+    alone = ((index.labels + 1).bincount()[index.labels + 1] == 1) | (index.labels < 0)
+    if alone.any() and not alone.all():
+        first = index.name(int(alone.nonzero()[0]))
+        notify(f"{int(alone.sum()):,} items are in a group of one, or in none, such as {first}. They have no positive.")
 
 
 def _with_later_settings(saved: Mapping[str, Any], method: type[Method]) -> dict[str, Any]:
@@ -141,6 +180,12 @@ def _canonical(asked: dict[str, Any]) -> dict[str, Any]:
     for key, tidy in (("method", canonical_name), ("backbone", _backbone_name), ("optimizer", str.lower)):
         if "name" in asked.get(key, {}):
             asked[key]["name"] = tidy(str(asked[key]["name"]))
+    asked |= {key: canonical(str(asked[key])) for key in ("pairs", "rankings") if asked.get(key)}
+    if asked.get("val"):
+        asked["val"] = canonical_sources(asked["val"])
+    if isinstance(monitors := asked.get("monitors"), str | list):
+        asked["monitors"] = [canonical_name(str(name)) for name in listed(monitors)]
+        list(map(MONITORS.load, asked["monitors"]))
     if asked.get("init") and asked.get("origin"):
         raise UserError("Give --init or --from, not both: --from takes its weights from the other run.")
     for owner, key in ((asked, "init"), (asked.get("method", {}), "teacher")):
@@ -160,6 +205,18 @@ def _new_run(asked: dict[str, Any], find: Find) -> tuple[dict[str, Any], Index]:
     draft = RunConfig.parse(merge(_recipe(name, method, small=False), asked) | {"normalisation": {}})
     pretrained = _as_pretrained(draft, asked)
     index = find(draft)
+    if index.holds_vectors:
+        levels = measure_vectors(index)
+        own = {"backbone": VECTOR_NETWORK, "image_size": 8, "loader": "torch", "channels": levels.channels}
+        defaults = merge(
+            _recipe(name, method, small=False),
+            own,
+            {"normalisation": levels.model_dump()},
+            method.recipe.vectors,
+            pretrained,
+        )
+        _follow_optimizer(defaults, asked)
+        return merge(defaults, {"batch_size": _batch_size(defaults["batch_size"], len(index), draft.workers)}), index
     sample = survey(index, draft.cache_size)
     image_size = draft.image_size if "image_size" in asked else _image_size(sample.side, draft.image_size)
     defaults = _recipe(name, method, small=image_size <= SMALL_IMAGE_SIZE)
@@ -184,7 +241,11 @@ def _as_pretrained(draft: RunConfig, asked: Mapping[str, Any]) -> dict[str, Any]
 
 def _recipe(name: str, method: type[Method], small: bool) -> dict[str, Any]:
     recipe = method.recipe
-    paper = {**recipe.model_dump(exclude={"small", "vit", "epochs"}), "method": name, "recipe_epochs": recipe.epochs}
+    paper = {
+        **recipe.model_dump(exclude={"small", "vit", "vectors", "epochs"}),
+        "method": name,
+        "recipe_epochs": recipe.epochs,
+    }
     variant = merge({"backbone.small_stem": True}, recipe.small) if small else {}
     defaults = merge(paper, variant, {"loader": default_executor()})
     return merge(defaults, {"epochs": defaults["recipe_epochs"]})
@@ -223,11 +284,13 @@ def _batch_size(usual: int, images: int, workers: int) -> int:
 def _check(config: RunConfig, index: Index) -> None:
     if len(index) < 2:
         raise UserError(f"Pretraining needs at least 2 images, and there is {len(index)} in {config.data}.")
-    if config.batch_size > len(index):
+    if config.batch_size > len(index) and not index.relations:
         raise UserError(
             f"A batch of {config.batch_size} is more than the {len(index)} images there are. "
             "Lower --batch-size or --workers."
         )
+    if index.holds_vectors != (config.backbone.name == VECTOR_NETWORK) and not is_plugin(config.backbone.name):
+        raise UserError(f"Feature vectors need --backbone {VECTOR_NETWORK}, and images need any other.")
     if config.channels != config.normalisation.channels:
         raise UserError(f"The run has {config.channels} channels, so normalisation.mean needs as many values.")
     if config.loader == "dali" and default_executor() != "dali":

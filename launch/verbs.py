@@ -48,6 +48,9 @@ def pretrain(
     precision: str | None = None,
     seed: int | None = None,
     limit: int | None = None,
+    val: Data = None,
+    pairs: str | Path | None = None,
+    rankings: str | Path | None = None,
     init: str | Path | None = None,
     teacher: str | Path | None = None,
     from_: str | Path | None = None,
@@ -85,27 +88,137 @@ def evaluate(
     protocol: str,
     encoder: str | Path,
     *,
-    train: Data,
     test: Data,
+    train: Data = None,
+    k: int | None = None,
+    temperature: float | None = None,
+    label_fraction: float | None = None,
     epochs: float | None = None,
-    k: int = 20,
-    temperature: float = 0.07,
+    max_steps: int | None = None,
+    batch_size: int | None = None,
+    image_size: int | None = None,
+    pairs: str | Path | None = None,
+    rankings: str | Path | None = None,
+    out: str | Path | None = None,
+    workers: int | str | None = None,
+    address: str | None = None,
     limit: int | None = None,
-    seed: int = 0,
-    precision: str = "auto",
+    seed: int | None = None,
+    precision: str | None = None,
     method: str | None = None,
     backbone: str | None = None,
     set: Overrides | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Measures `encoder`, a run folder or a timm model name, on class folders. Accuracies are percentages.
+    """Measures `encoder`, a run folder or a timm model's name. Scores are percentages.
 
-    The protocol is "knn". `limit` takes a seeded subset of each set; `set` takes `loader` and `device`.
+    `protocol` is knn, linear, finetune, multilabel, detect, segment or retrieval.
     """
     asked = _gather(locals(), "quiet")
+    from untaught.launch.dispatch import with_launcher
     from untaught.launch.evaluating import run_evaluation
 
-    return run_evaluation(asked, quiet)
+    return with_launcher(asked, lambda launcher, asked: run_evaluation(launcher, asked, quiet))
+
+
+@_takes_data
+def embed(
+    encoder: str | Path,
+    data: Data,
+    *,
+    out: str | Path,
+    image_size: int | None = None,
+    workers: int | str | None = None,
+    address: str | None = None,
+    limit: int | None = None,
+    precision: str | None = None,
+    method: str | None = None,
+    backbone: str | None = None,
+    set: Overrides | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Writes each image's `path` and `embedding` to a .parquet file, or to a .npy with the paths beside it."""
+    asked = _gather(locals(), "quiet")
+    from untaught.launch.dispatch import with_launcher
+    from untaught.launch.embedding import run_embedding
+
+    return with_launcher(asked, lambda launcher, asked: run_embedding(launcher, asked, quiet))
+
+
+def export(
+    encoder: str | Path,
+    *,
+    format: str,
+    out: str | Path,
+    register_as: str | None = None,
+    method: str | None = None,
+    backbone: str | None = None,
+) -> dict[str, Any]:
+    """Writes the encoder for timm, torchvision, onnx or mlflow. `usage` in the result has the lines that load it."""
+    asked = _gather(locals())
+    from untaught.launch.exporting import Export, run_export
+
+    return run_export(Export.parse(asked))
+
+
+@_takes_data
+def report(
+    run: str | Path,
+    *,
+    out: str | Path | None = None,
+    data: Data = None,
+    limit: int | None = None,
+    method: str | None = None,
+    backbone: str | None = None,
+    set: Overrides | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Writes one HTML page about a run, by default `report.html` in its folder."""
+    asked = _gather({**locals(), "encoder": run}, "run", "quiet")
+    from untaught.launch.reporting import Report, run_report
+
+    return run_report(Report.parse(asked), quiet)
+
+
+@_takes_data
+def compare(
+    data: Data,
+    *,
+    train: Data,
+    test: Data,
+    out: str | Path = "runs/compare",
+    methods: str | Sequence[str] = "simclr",
+    sweep: Mapping[str, Sequence[Any]] | Sequence[str] | None = None,
+    seeds: int = 1,
+    baselines: bool = True,
+    epochs: float | None = None,
+    max_steps: int | None = None,
+    time: str | None = None,
+    backbone: str | None = None,
+    teacher: str | Path | None = None,
+    batch_size: int | None = None,
+    image_size: int | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+    limit: int | None = None,
+    experiment: str | None = None,
+    config: str | Path | None = None,
+    set: Overrides | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Trains each method and each value of `sweep` alike, for `seeds` seeds, and scores them. Repeat it to resume."""
+    own = ("train", "test", "out", "methods", "sweep", "seeds", "baselines", "time", "teacher", "quiet")
+    shared = _gather({**locals(), "method.teacher": teacher}, "own", *own)
+    from untaught.launch.comparing import Comparison, parse_sweep, run_comparison
+    from untaught.launch.dispatch import with_launcher
+
+    names = [name.strip() for name in (methods.split(",") if isinstance(methods, str) else methods) if name.strip()]
+    swept = (
+        sweep if isinstance(sweep, Mapping) else parse_sweep([sweep] if isinstance(sweep, str) else list(sweep or ()))
+    )
+    values = {"methods": names, "sweep": swept, "seeds": seeds, "baselines": baselines, "time": time}
+    comparison = Comparison.parse({**values, "train": train, "test": test})
+    return with_launcher(shared, lambda launcher, shared: run_comparison(launcher, comparison, shared, out, quiet))
 
 
 @_takes_data

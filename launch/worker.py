@@ -24,7 +24,6 @@ from untaught.core.storage import write_text
 from untaught.core.trainer import Trainer
 from untaught.core.world import World
 from untaught.data_pipeline.datasets import receive_datasets
-from untaught.data_pipeline.index_files import load_index
 from untaught.data_pipeline.settings import Settings
 from untaught.launch.failures import as_process, log
 from untaught.launch.processes import end_with_parent
@@ -34,7 +33,7 @@ ALL_REDUCE_REPORT = "all-reduce.json"
 
 
 class Assignment(Settings):
-    verb: Literal["train", "time all-reduce"] = "train"
+    verb: Literal["train", "embed", "time all-reduce"] = "train"
     run: str
     layout: Layout
     step: int | None = None  # of the checkpoint to start from
@@ -59,10 +58,15 @@ def work(assignment: Assignment, stop: threading.Event, rank: int = 0, gpu: int 
         if assignment.verb == "time all-reduce":
             _time_all_reduce(folder, world)
             return
+        if assignment.verb == "embed":
+            from untaught.launch.inference import embed_share
+
+            embed_share(folder, world)
+            return
         config = RunConfig.parse(folder.read_config() or {})
         with tuned_process(world.device, config.precision, assignment.parameters), listening(stop, folder):
             resume = None if step is None else open_checkpoint(folder, step)
-            Trainer(folder, config, load_index(folder.index.open("rb")), world, resume).run(stop.is_set)
+            Trainer(folder, config, folder.read_index(), world, resume).run(stop.is_set)
 
 
 @contextmanager

@@ -96,6 +96,8 @@ class VAE(Autoencoder):
     class Config(Autoencoder.Config):
         pixel_std: PositiveFloat = 0.5  # of the Gaussian likelihood, in normalised units
 
+    recipe = Autoencoder.recipe.but({"small": {"method": {"code": 64, "pixel_std": 0.1}}})
+
     def __init__(self, config: Config, backbone: Backbones, data: Data) -> None:
         super().__init__(config, backbone, data)
         self.log_variance = nn.Linear(self.backbone.width, config.code)

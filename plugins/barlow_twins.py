@@ -29,6 +29,7 @@ class BarlowTwins(Method):
         dim: PositiveInt = 8192
 
     family = "information maximisation"
+    collapse_advice = "Raise method.off_diagonal, or lower optimizer.lr."
     recipe = Recipe(
         epochs=1000,
         optimizer=Optimizer(name="lars", lr=0.2, final_lr=2e-4, weight_decay=1e-6),

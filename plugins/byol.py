@@ -15,6 +15,7 @@ class BYOL(Method):
         dim: PositiveInt = 256
 
     family = "teacher and student"
+    collapse_advice = "The teacher may follow too closely: raise method.momentum, or lower optimizer.lr."
     separable = True
     recipe = Recipe(
         epochs=300,

@@ -87,8 +87,17 @@ class CPC(Method):
             "backbone": "resnet18",
             "batch_size": 64,
             "optimizer": {"lr": 2e-3, "schedule": "cosine", "warmup_epochs": 10},
-            "method": {"grid": 3, "first_offset": 2, "offsets": 1, "context_width": 32, "context_depth": 1, "dim": 64},
-            "views": {"patch": 1.0},
+            "method": {
+                "grid": 3,
+                "first_offset": 2,
+                "offsets": 1,
+                "context_width": 32,
+                "context_depth": 1,
+                "dim": 64,
+                "logit_scale": 0.1,
+            },
+            # Patches this small and close match by their edges, unless each is flipped and coloured on its own.
+            "views": {"patch": 1.0, "each_patch": True, "jitter": 0.8, "greyscale": 0.2},
         },
     )
     directions, colours = 1, View(greyscale=1.0)
@@ -135,5 +144,7 @@ class CPCv2(CPC):
         dim: NonNegativeInt = 64
         logit_scale: PositiveFloat = 0.1
 
-    recipe = CPC.recipe.but({"optimizer": {"lr": 4e-4}, "small": {"views": {"rotation": 0, "one_channel": 0.25}}})
+    recipe = CPC.recipe.but(
+        {"optimizer": {"lr": 4e-4}, "small": {"views": {"rotation": 0, "greyscale": 0, "one_channel": 0.25}}}
+    )
     directions, colours = 4, View(each_patch=True, rotation=15, jitter=0.8, solarise=0.1, one_channel=1.0)

@@ -74,6 +74,10 @@ class DINO(Method):
         frozen_prototype_epochs: NonNegativeFloat = 1
 
     family = "teacher and student"
+    embedding = "t"
+    collapse_advice = (
+        "Raise method.momentum or method.teacher_temperature, freeze the prototypes for longer, or lower optimizer.lr."
+    )
     separable = True
     recipe = Recipe(
         epochs=100,
@@ -84,9 +88,10 @@ class DINO(Method):
         ),
         small={
             "backbone": "vit_tiny_patch16_224",
-            "optimizer": {"lr": 2e-3},
-            "method": {"prototypes": 1024, "hidden": 512, "momentum": 0.9, "head_norm": True},
-            "views": {"blur": 0, "local": {"count": 2, "crop": (0.15, 0.4)}},
+            "batch_size": 128,
+            "optimizer": {"lr": 6e-3},
+            "method": {"prototypes": 256, "hidden": 512, "dim": 32, "momentum": 0.9, "head_norm": True},
+            "views": {"blur": 0, "local": {"count": 0, "crop": (0.15, 0.4)}},
         },
     )  # fmt: skip
     needs_vit, local_crops, local_area = False, 8, 0.4

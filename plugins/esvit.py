@@ -21,7 +21,7 @@ class EsViT(DINO):
         {
             "epochs": 300,
             "backbone": "swin_tiny_patch4_window7_224",
-            "small": {"backbone": "resnet18", "method": {"hidden": 256, "dim": 64, "teacher_temperature": 0.04}},
+            "small": {"backbone": "resnet18", "method": {"hidden": 256, "teacher_temperature": 0.04}},
         }
     )
 

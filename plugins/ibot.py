@@ -34,7 +34,13 @@ class IBOT(DINO):
     recipe = DINO.recipe.but(
         {
             "epochs": 800,
-            "small": {"recipe_epochs": 100, "method": {"hidden": 256, "dim": 64, "teacher_temperature": 0.04}},
+            "small": {
+                "recipe_epochs": 100,
+                "batch_size": 64,
+                "optimizer": {"lr": 1.2e-3},
+                "method": {"hidden": 256, "teacher_temperature": 0.04, "shared_head": False},
+                "views": {"crop": (0.5, 1), "jitter": 0.3, "greyscale": 0.05, "solarise": 0},
+            },
         }
     )
     needs_vit, local_crops, local_area = True, 10, 0.25

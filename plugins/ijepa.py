@@ -38,6 +38,7 @@ class IJEPA(Method):
         predictor_heads: PositiveInt = 12
 
     family = "teacher and student"
+    collapse_advice = "The teacher may follow too closely: raise method.momentum, or lower optimizer.lr."
     separable = True
     recipe = Recipe(
         epochs=600,

@@ -39,6 +39,7 @@ class LeJEPA(Method):
         dim: PositiveInt = 512
 
     family = "information maximisation"
+    collapse_advice = "Raise method.sigreg_weight, or lower optimizer.lr."
     recipe = Recipe(
         epochs=100,
         backbone="vit_small_patch16_224",

@@ -36,6 +36,8 @@ class MoCo(Method):
         dim: PositiveInt = 128
 
     family = "contrastive"
+    embedding = "k"
+    collapse_advice = "Raise method.momentum, or lower optimizer.lr."
     separable = True
     recipe = Recipe(
         epochs=200,

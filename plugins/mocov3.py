@@ -29,6 +29,7 @@ class MoCoV3(Method):
         dim: PositiveInt = 256
 
     family = "contrastive"
+    embedding = "k"
     recipe = Recipe(
         epochs=300,
         optimizer=Optimizer(name="lars", lr=0.3, weight_decay=1e-6),

@@ -35,6 +35,7 @@ class PIRL(Method):
         dim: PositiveInt = 128
 
     family = "contrastive"
+    embedding = "f"
     recipe = Recipe(
         epochs=800,
         optimizer=Optimizer(name="sgd", lr=0.03, final_lr=3e-5, weight_decay=1e-4, decay_vectors=True, warmup_epochs=0),

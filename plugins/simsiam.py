@@ -15,6 +15,9 @@ class SimSiam(Method):
         predictor_hidden: PositiveInt = 512
 
     family = "teacher and student"
+    collapse_advice = (
+        "It needs its stop-gradient and its predictor, whose rate must stay high; also try a lower optimizer.lr."
+    )
     separable = True
     recipe = Recipe(
         epochs=100,

@@ -40,6 +40,7 @@ class SwAV(Method):
         dim: PositiveInt = 128
 
     family = "clustering"
+    collapse_advice = "Lower method.epsilon, freeze the prototypes for longer, or lower optimizer.lr."
     recipe = Recipe(
         epochs=200,
         # 0.6 at a batch of 256 and 4.8 at 4,096 are the reference's; the square root meets the first.

@@ -18,6 +18,7 @@ class WMSE(Method):
         shrinkage: float = Field(0.0, ge=0, le=1)
 
     family = "information maximisation"
+    embedding = "v"
     recipe = Recipe(
         epochs=400,
         # The reference's L2 penalty of 1e-6 is too small for its coupling with Adam to matter.

@@ -3,10 +3,12 @@
 import time
 
 import torch
+import torch.nn.functional as F
 
 from untaught.core import Method, Optimizer, Recipe, Teacher, View
 from untaught.plugins.cmc import CMC
 from untaught.plugins.simclr import SimCLR
+from untaught.plugins.simsiam import SimSiam
 
 SGD = Recipe(epochs=1, optimizer=Optimizer(name="sgd", lr=0.01, lr_scaling="none", warmup_epochs=0))
 
@@ -67,3 +69,8 @@ class WronglySeparable(SimCLR):
 class ViewsAsRows(SimCLR):
     def embed(self, batch, step):
         return {"z": super().embed(batch, step)["z"].flatten(0, 1)}
+
+
+class NoStopGradient(SimSiam):
+    def loss(self, out, step):
+        return -F.cosine_similarity(out["p"], out["z"].flip(1), dim=-1).mean()

@@ -40,7 +40,11 @@ METHODS = {
     "simclr": {"method": {"name": "simclr", "hidden": 32, "dim": 8}},
     "byol": {"method": {"name": "byol", "hidden": 32, "dim": 8}},
     "mocov2": {"method": {"name": "mocov2", "hidden": 32, "dim": 8, "queue": 40, "norm_group": 4}},
-    "dino": {"method": {"name": "dino", "hidden": 32, "dim": 8, "prototypes": 16}, "backbone": TINY_VIT},
+    "dino": {
+        "method": {"name": "dino", "hidden": 32, "dim": 8, "prototypes": 16},
+        "backbone": TINY_VIT,
+        "views.local.count": 2,
+    },
     "mae": {"method": {"name": "mae", "decoder_width": 16, "decoder_depth": 1}, "backbone": TINY_VIT},
     "dinov2": {
         "method": {"name": "dinov2", "hidden": 16, "dim": 8, "prototypes": 12, "koleo_group": 8, "drop_path": 0.3},

@@ -169,7 +169,18 @@ def test_dino_with_its_centre(build, lightly):
 
 @pytest.mark.parametrize("name", ["ibot", "dinov2"])
 def test_ibot_and_dinov2_from_the_images_on(build, lightly, name):
-    ours = build(name, TINY_VIT, head_norm=False, dim=8, prototypes=16, drop_path=0, masked_crops=0.8)
+    ours = build(
+        name,
+        TINY_VIT,
+        head_norm=False,
+        dim=8,
+        prototypes=16,
+        drop_path=0,
+        masked_crops=0.8,
+        centring="average",
+        shared_head=True,
+        run={"views.local.count": 2},
+    )
     method, views = ours.method, ours.batch.views
     image, patch = lightly.DINOLoss(16, warmup_teacher_temp_epochs=0), lightly.IBOTPatchLoss(16)
     order, masked = method.masks(ours.batch, 4)
@@ -193,7 +204,7 @@ def test_ibot_and_dinov2_from_the_images_on(build, lightly, name):
 
 
 def test_esvit_from_the_images_on(build):
-    ours = build("esvit", head_norm=False, dim=8, prototypes=16, run={"image_size": 32})
+    ours = build("esvit", head_norm=False, dim=8, prototypes=16, run={"image_size": 32, "views.local.count": 2})
     method, head, terms = ours.method, ours.method.region_head, []
     method.eval().region_centre.normal_(std=0.1)
 

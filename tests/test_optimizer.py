@@ -126,17 +126,19 @@ def test_lamb_is_timms(build):
     assert_same_weights(model, weights)
 
 
-@pytest.mark.parametrize("name", ["adamw", "sgd"])
+@pytest.mark.parametrize("name", ["adamw", "sgd", "adagrad"])
 @pytest.mark.parametrize("clipping", [{}, {"clip_norm": 3}, {"clip_norm": 10, "clip_each_tensor": True}])
-def test_adamw_and_sgd_are_pytorchs_with_a_layer_frozen_at_first(build, name, clipping):
-    settings = Optimizer(name=name, **BASE, schedule="constant", **clipping)
+def test_the_others_are_pytorchs_with_a_layer_frozen_at_first(build, name, clipping):
+    decay = 0.05 * (name != "adagrad")  # PyTorch's adds it to the gradient
+    settings = Optimizer(name=name, **BASE | {"weight_decay": decay}, schedule="constant", **clipping)
     model, step = build(settings, lambda model: [Rule(model[0], lr_scale=0.5, active=lambda now: now.index >= 2)])
     weights = list(copy.deepcopy(model).cpu().double().parameters())
     groups = [
-        {"params": [w], "lr": 0.05 if number < 2 else 0.1, "weight_decay": 0.05 * (w.ndim > 1)}
+        {"params": [w], "lr": 0.05 if number < 2 else 0.1, "weight_decay": decay * (w.ndim > 1)}
         for number, w in enumerate(weights)
     ]
-    reference = torch.optim.AdamW(groups) if name == "adamw" else torch.optim.SGD(groups, momentum=0.9)
+    kind = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}[name]
+    reference = kind(groups, **({"momentum": 0.9} if name == "sgd" else {"eps": 1e-8}))
     for index in range(5):
         grads = random_grads(model)
         step(index, grads)

@@ -1,45 +1,76 @@
-"""An encoder's features for a labelled data set."""
+"""An encoder's outputs for a data set."""
 
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from untaught.core.encoder import Encoder
+from untaught.core.small_maps import shortcut_small_maps
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.executors import ExecutorName
 from untaught.data_pipeline.index import NO_LABEL, Index
-from untaught.data_pipeline.loader import Loader
+from untaught.data_pipeline.normalisation import Normalisation
+from untaught.data_pipeline.survey import survey
+from untaught.data_pipeline.vectors import loader_for
 
 _PIXELS_PER_BATCH = {"cpu": 2**18, "cuda": 2**24}  # a CPU is fastest when activations stay in its cache
 
 
+def levels_for(encoder: Encoder, index: Index) -> Normalisation:
+    """The encoder's own. One that has never seen deep images gets their levels from this data."""
+    if encoder.takes_vectors != index.holds_vectors:
+        kinds = ("images", "feature vectors")
+        raise UserError(
+            f"This encoder takes {kinds[encoder.takes_vectors]}, and the data is {kinds[index.holds_vectors]}."
+        )
+    if encoder.normalisation.black or index.holds_vectors:
+        return encoder.normalisation
+    measured = survey(index).normalisation(encoder.channels)
+    return encoder.normalisation.model_copy(update={"black": measured.black, "white": measured.white})
+
+
 @torch.no_grad()
-def extract_features(
-    encoder: Encoder, index: Index, executor: ExecutorName, device: torch.device, bf16: bool = False
-) -> Tensor:
-    """[images, width] in fp32, on `device`."""
-    loader = Loader(index, [encoder.view], encoder.normalisation, executor, device, torch.get_num_threads())
-    batch_size = min(max(_PIXELS_PER_BATCH[device.type] // encoder.image_size**2, 16), 1024)
-    encoder.to(device)
-    with (
-        closing(loader.load_in_order(torch.arange(len(index)), batch_size)) as batches,
-        torch.autocast(device.type, torch.bfloat16, enabled=bf16),
-    ):
-        return torch.cat([encoder(batch.views[0]).float() for batch in batches])
+def stream_outputs(
+    encoder: Encoder,
+    index: Index,
+    rows: Tensor,
+    executor: ExecutorName,
+    device: torch.device,
+    bf16: bool,
+    report: Callable[[int, str], None],
+) -> Iterator[tuple[Tensor, Any]]:
+    """Batches of rows, without the bad files among them, and the network's outputs for those, on `device`."""
+    view, threads = encoder.view.but(normalise=True), torch.get_num_threads()
+    loader = loader_for(index)(index, [view], encoder.normalisation, executor, device, threads, report=report)
+    batch_size = min(max(_PIXELS_PER_BATCH[device.type] // encoder.image_size**2, 4), 1024)
+    shortcut_small_maps(encoder.to(device))
+    with closing(loader.load_in_order(rows, batch_size)) as batches:
+        for asked, batch in zip(rows.split(batch_size), batches, strict=False):
+            good = batch.intact.cpu()
+            if good.any():
+                with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+                    outputs = encoder.network(batch.views[0] if good.all() else batch.views[0][good])
+                yield asked[good], outputs.float() if isinstance(outputs, Tensor) else outputs
+
+
+def require_labels(index: Index) -> None:
+    if len(unlabelled := (index.labels == NO_LABEL).nonzero()[:, 0]):
+        raise UserError(
+            f"{len(unlabelled):,} images have no label, such as {index.locations(unlabelled[:1])[0]}. "
+            "Evaluation needs one folder per class, or a label column."
+        )
 
 
 def labels_by_name(index: Index, classes: tuple[str, ...]) -> Tensor:
     """The images' labels as positions in `classes`, so that a missing folder shifts nothing."""
-    if unlabelled := int((index.labels == NO_LABEL).sum()):
-        raise UserError(
-            f"{unlabelled} images have no label, such as {index.locations((index.labels == NO_LABEL).nonzero()[0])[0]}. "
-            "Evaluation needs one folder per class, or a label column."
-        )
+    require_labels(index)
     if unknown := sorted(set(index.classes) - set(classes)):
         raise UserError(
             f"The test set has classes that the training set lacks: {', '.join(unknown[:5])}. "
-            "Classes are matched by name."
+            f"Classes are matched by name, and the training set's are like {', '.join(classes[:3])}."
         )
     position = {name: label for label, name in enumerate(classes)}
     return torch.tensor([position[name] for name in index.classes])[index.labels]

@@ -1,4 +1,4 @@
-"""LARS, SGD, AdamW and LAMB on a flat buffer, with clipping and the finite check, exact across shards."""
+"""LARS, SGD, AdamW, LAMB and AdaGrad on a flat buffer, with clipping and the finite check, exact across shards."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -58,10 +58,12 @@ class FlatOptimizer(torch.optim.Optimizer):
         if settings.clip_norm:
             clip = (settings.clip_norm / ((self._clipped_with * squares).sum(1).sqrt() + 1e-6)).clamp(max=1)
 
-        if settings.name in ("adamw", "lamb"):
-            biases = [(1 - beta ** self.steps.double()).float() for beta in settings.betas]
+        if settings.name in ("adamw", "lamb", "adagrad"):
+            sums = settings.name == "adagrad"  # Adam with no mean, and with a sum of squares for their average
+            betas = (0.0, 1.0) if sums else settings.betas
+            biases = [torch.ones_like(lr) if sums else (1 - beta ** self.steps.double()).float() for beta in betas]
             table = torch.stack([active, clip, *biases], 1)
-            self.kernels.adam(grads, *self.moments.values(), table, settings.betas, settings.eps)
+            self.kernels.adam(grads, *self.moments.values(), table, betas, settings.eps)
             if settings.name == "lamb":  # `grads` now holds Adam's direction
                 lr = lr * self._trust_ratio(self._products(grads), 1, decay)
             self.kernels.descend(weights, grads, torch.stack([active, lr, decay], 1))

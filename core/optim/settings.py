@@ -18,12 +18,13 @@ USUAL_SETTINGS: dict[str, dict[str, Any]] = {
     "lars": {**_SHARED, "lr": 0.3, "weight_decay": 1e-6},
     "sgd": {**_SHARED, "lr": 0.03, "weight_decay": 1e-4},
     "lamb": {**_SHARED, "lr": 2e-3, "weight_decay": 0.02, "lr_scaling": "sqrt"},
+    "adagrad": {**_SHARED, "lr": 0.05, "weight_decay": 0.0, "lr_scaling": "none"},
     "adamw": {**_SHARED, "lr": 1e-3, "weight_decay": 0.05, "lr_scaling": "sqrt"},
 }
 
 
 class Optimizer(Settings):
-    name: Literal["lars", "adamw", "sgd", "lamb"]
+    name: Literal["lars", "adamw", "sgd", "lamb", "adagrad"]
     lr: NonNegativeFloat  # the peak, at a batch of 256
     lr_scaling: Literal["linear", "sqrt", "none"] = "linear"  # with the batch size
     warmup_epochs: NonNegativeFloat = 10.0
@@ -47,7 +48,7 @@ class Optimizer(Settings):
     @property
     def moments(self) -> tuple[str, ...]:
         """The names of what it keeps for each weight."""
-        return ("mean", "square") if self.name in ("adamw", "lamb") else ("velocity",)
+        return ("mean", "square") if self.name in ("adamw", "lamb", "adagrad") else ("velocity",)
 
     def peak_lr(self, batch_size: int) -> float:
         ratio = batch_size / BASE_BATCH

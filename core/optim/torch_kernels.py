@@ -37,10 +37,10 @@ class TorchKernels:
         betas: tuple[float, float],
         eps: float,
     ) -> None:
-        """Moves the moments, and overwrites `grads` with Adam's direction."""
+        """Moves the moments, and overwrites `grads` with Adam's direction. A second beta of 1 sums the squares."""
         for (clip, mean_bias, square_bias), (g, m, v) in self._active(table, grads, mean, square):
             m.lerp_(g.mul_(clip), 1 - betas[0])
-            v.mul_(betas[1]).addcmul_(g, g, value=1 - betas[1])
+            v.mul_(betas[1]).addcmul_(g, g, value=1 - betas[1] or 1)
             torch.div(m, torch.sqrt(v, out=g).mul_(mean_bias / square_bias**0.5).add_(eps * mean_bias), out=g)
 
     def descend(self, weights: Tensor, direction: Tensor, table: Tensor) -> None:

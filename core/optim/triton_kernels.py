@@ -62,6 +62,7 @@ def adam_kernel(
     square: tl.tensor,
     table: tl.tensor,
     mean_rate: tl.float32,
+    square_fade: tl.float32,
     square_rate: tl.float32,
     eps: tl.float32,
     BLOCK: tl.constexpr,
@@ -72,7 +73,7 @@ def adam_kernel(
         g = tl.load(grads + at, inside, 0.0) * tl.load(row + 1)
         m, v = tl.load(mean + at, inside, 0.0), tl.load(square + at, inside, 0.0)
         m += mean_rate * (g - m)
-        v += square_rate * (g * g - v)
+        v += square_rate * g * g - square_fade * v
         tl.store(mean + at, m, inside)
         tl.store(square + at, v, inside)
         tl.store(grads + at, m / tl.load(row + 2) / (tl.sqrt_rn(v / tl.load(row + 3)) + eps), inside)
@@ -118,7 +119,8 @@ class TritonKernels:
         betas: tuple[float, float],
         eps: float,
     ) -> None:
-        adam_kernel[self._grid](self._blocks, grads, mean, square, table, 1 - betas[0], 1 - betas[1], eps, BLOCK)
+        rates = (1 - betas[0], 1 - betas[1], 1 - betas[1] or 1.0)
+        adam_kernel[self._grid](self._blocks, grads, mean, square, table, *rates, eps, BLOCK)
 
     def descend(self, weights: Tensor, direction: Tensor, table: Tensor) -> None:
         descend_kernel[self._grid](self._blocks, weights, direction, table, BLOCK)

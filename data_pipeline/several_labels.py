@@ -1,0 +1,55 @@
+"""Data in which an image has any number of labels: the classes of its objects, or those that a manifest lists."""
+
+import re
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from untaught.data_pipeline.annotations import is_annotated, read_annotations
+from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.index import Container, Index, IndexBuilder
+from untaught.data_pipeline.randomness import permutation
+from untaught.data_pipeline.sources import open_index
+from untaught.data_pipeline.stores import canonical
+
+
+def index_of_files(paths: list[str]) -> Index:
+    (builder := IndexBuilder()).begin(Container("files", ""))
+    builder.add(pa.array([path.encode(errors="surrogateescape") for path in paths], pa.binary()))
+    return builder.finish()
+
+
+def open_with_several_labels(
+    source: str, role: str, limit: int | None, seed: int, classes: tuple[str, ...] | None = None
+) -> tuple[Index, Tensor, tuple[str, ...]]:
+    """The images, their targets [n, classes], and the classes. A target is -1 where all its objects are difficult."""
+    labels: dict[str, dict[str, int]] = {}
+    if is_annotated(source):
+        truth = read_annotations(canonical(source), role)
+        for image in truth.images:
+            clear_last = sorted(image.objects, key=lambda o: not o.ignored)
+            labels[image.path] = {
+                truth.classes[o.label]: -1 if o.ignored and truth.format == "voc" else 1 for o in clear_last
+            }
+        index = index_of_files(list(labels))
+    else:  # an image may have several rows, and a cell several names
+        index, firsts = open_index(source), []
+        names = [[name for name in re.split(r"\s*[;|,]\s*", cell) if name] for cell in (*index.classes, "")]
+        for row, (path, label) in enumerate(
+            zip(index.locations(torch.arange(len(index))), index.labels.tolist(), strict=True)
+        ):
+            firsts += [row] * (path not in labels)
+            labels.setdefault(path, {}).update(dict.fromkeys(names[label], 1))
+        index = index.select(torch.tensor(firsts))
+    present = tuple(sorted({name for own in labels.values() for name in own}))
+    if not present or set(present) - set(classes := classes or present):
+        unknown = ", ".join(sorted(set(present) - set(classes or ()))[:5])
+        raise UserError(
+            f"{source} has {f'classes that the training set lacks: {unknown}' if unknown else 'no labels'}."
+        )
+    position, targets = {name: n for n, name in enumerate(classes)}, torch.zeros(len(index), len(classes))
+    for row, own in enumerate(labels.values()):
+        targets[row, [position[name] for name in own]] = torch.tensor(list(own.values()), dtype=torch.float32)
+    rows = permutation(len(index), seed, "subset")[:limit].sort().values
+    return index.select(rows), targets[rows], classes

@@ -1,0 +1,285 @@
+"""One `compare` command: trials that differ in one thing, each in a process of its own, and one table of them."""
+
+import json
+import math
+import re
+import signal
+import statistics
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise, product
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from untaught.core.config import LAYOUT, Duration, Layout, seconds
+from untaught.core.encoder_file import canonical_source
+from untaught.core.evaluation.features import labels_by_name
+from untaught.core.extensions import canonical_name
+from untaught.core.lock import exclusively
+from untaught.core.registry import load_method
+from untaught.core.run_folder import MetricsTail, RunFolder
+from untaught.core.storage import as_path, remove_folder, write_text
+from untaught.core.yaml_text import parse_yaml
+from untaught.data_pipeline.datasets import datasets_to_ship, receive_datasets
+from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.settings import Settings
+from untaught.data_pipeline.sources import canonical_sources, listed
+from untaught.launch.charts import comparison_chart
+from untaught.launch.dispatch import with_launcher
+from untaught.launch.display import find_images, new_console
+from untaught.launch.errors import EXIT_STATUS
+from untaught.launch.evaluating import Evaluation, classify, record
+from untaught.launch.inference import Runner
+from untaught.launch.launchers import Launcher
+from untaught.launch.node_checks import Needs
+from untaught.launch.overrides import merge
+from untaught.launch.pretraining import Pretraining
+from untaught.launch.processes import child_environment, end_with_parent, module_command
+from untaught.launch.resolve import resolve
+from untaught.launch.tracker import ask_store
+
+UNTRAINED = "untrained"
+COLUMNS = {"knn": "kNN top-1", "linear": "Linear top-1", "images_per_s": "Images/s", "memory_gb": "Memory, GB"}
+_PLAN, _RESULT, _CALIBRATION_STEPS = "comparison.json", "result.json", 12
+_MOST_TRIALS = 10_000
+
+
+class Comparison(Settings):
+    methods: list[str] = Field(min_length=1)
+    train: str | list[str]
+    test: str | list[str]
+    seeds: int = Field(1, ge=1, le=100)
+    sweep: dict[str, list[Any]] = {}
+    time: Duration | None = None  # of training, for each trial
+    baselines: bool = True
+
+
+@dataclass(frozen=True)
+class Trial:
+    row: str
+    folder: Path
+    asked: dict[str, Any]
+
+
+def parse_sweep(assignments: list[str]) -> dict[str, list[Any]]:
+    pairs = [text.partition("=")[::2] for text in assignments]
+    if not all(key and values for key, values in pairs):
+        raise UserError("Write --sweep as a setting and its values, as in --sweep optimizer.lr=0.1,0.3,1.")
+    return {key.strip(): parse_yaml(f"[{values}]", f"--sweep {key}") for key, values in pairs}
+
+
+def run_comparison(
+    launcher: Launcher, own: Comparison, shared: dict[str, Any], out: str | Path, quiet: bool
+) -> dict[str, Any]:
+    folder, console = as_path(out), new_console(quiet)
+    if not launcher.restarts:
+        raise UserError("compare starts its own workers. Run it without torchrun or srun.")
+    if bool(own.time) == bool(shared.get("epochs") or shared.get("max_steps")):
+        raise UserError("Give every trial one budget: --epochs, --max-steps or --time.")
+    own = own.model_copy(update={role: canonical_sources(getattr(own, role)) for role in ("train", "test")})
+    train = find_images(own.train, console)
+    for index in (train, find_images(own.test, console)):
+        labels_by_name(index, train.classes)
+    with exclusively(folder):
+        if not (folder / _PLAN).exists() and any(not x.name.startswith(".") for x in folder.glob("*")):
+            raise UserError(f"{folder} is not a comparison and not empty. Choose another --out.")
+        trials = _plan(own, {**shared, "data": canonical_sources(shared["data"])}, folder)
+        write_text(folder / _PLAN, json.dumps({"format_version": 1, "trials": [trial.folder.name for trial in trials]}))
+        together, cpus = _room(launcher, shared, folder, len(trials))
+
+        def run(trial: Trial) -> dict[str, Any]:
+            result = _run_trial(trial, own, cpus)
+            console.print(
+                f"{trial.folder.name}: "
+                + (result.get("error") or f"kNN {result['knn']:.1f}, linear {result['linear']:.1f}")
+            )
+            return result
+
+        pool = ThreadPoolExecutor(together)
+        try:
+            rows = _summarise(trials, list(pool.map(run, trials)))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        write_text(folder / "results.json", json.dumps(rows, indent=2))
+        write_text(folder / "results.md", format_table(rows) + "\n")
+        comparison_chart(rows, COLUMNS, folder / "results.png")
+        if shared.get("tracking") != "none":
+            runs = [str(trial.folder) for trial in trials]
+            try:
+                ask_store("nest", comparison=str(folder), experiment=shared.get("experiment", "untaught"), trials=runs)
+            except UserError as error:
+                new_console().print(f"{error} Nothing is lost: repeat the command to send the comparison.")
+    return {"out": str(folder), "rows": rows}
+
+
+def _plan(own: Comparison, shared: dict[str, Any], folder: Path) -> list[Trial]:
+    """Every mistake is found before the first trial starts."""
+    methods, teacher = (
+        list(dict.fromkeys(map(canonical_name, own.methods))),
+        shared.get("method", {}).pop("teacher", None),
+    )
+    if len(methods) * own.seeds * math.prod(map(len, own.sweep.values())) > _MOST_TRIALS:
+        raise UserError(f"That is more than {_MOST_TRIALS:,} trials.")
+    of_methods = shared.pop("method", {})
+    variants: dict[str, dict[str, Any]] = {}
+    for name, values in product(methods, product(*own.sweep.values())):
+        swept = dict(zip(own.sweep, values, strict=True))
+        taught = (
+            {"teacher": canonical_source(teacher)}
+            if teacher and "teacher" in load_method(name).Config.model_fields
+            else {}
+        )
+        row = " ".join([name.rpartition(":")[2], *(f"{key}={value}" for key, value in swept.items())])
+        variants[row] = merge({"method": {**of_methods, **taught, "name": name}}, swept)
+    if len(variants) < len(methods) * math.prod(map(len, own.sweep.values())):
+        raise UserError("Two of these methods or values have the same name.")
+    shared = merge(_in_common(shared, list(variants.values()), folder), shared)
+    if own.baselines:
+        # They share the network and the budget, but not what was set for the methods' own training.
+        plain = {"optimizer": None, "views": None, "pairs": None, "rankings": None}
+        variants = {UNTRAINED: {"method": "supervised", "data": own.train, "max_steps": 0, **plain}, **variants}
+        variants.setdefault("supervised", {"method": "supervised", "data": own.train, **plain})
+    trials = []
+    for (row, variant), seed in product(variants.items(), range(first := shared.get("seed", 0), first + own.seeds)):
+        asked = {k: v for k, v in merge(shared, variant, {"seed": seed}).items() if v is not None}
+        name = re.sub(r"[^\w.=+-]+", "_", row)
+        trials.append(trial := Trial(row, folder / "trials" / f"{name}-seed{seed}", asked))
+        if seed == first or RunFolder(trial.folder).config.exists():
+            resolve(RunFolder(trial.folder), merge(asked))
+    return trials
+
+
+def _in_common(shared: dict[str, Any], variants: list[dict[str, Any]], folder: Path) -> dict[str, Any]:
+    """What each recipe would choose for itself, and must be alike: the image size, and a backbone that suits all."""
+    configs = [resolve(RunFolder(folder / ".nowhere"), merge(shared, variant))[0] for variant in variants]
+    if any("backbone" in variant or "image_size" in variant for variant in variants):
+        return {}
+    names = [config.backbone.name for config in configs]
+    return {
+        "backbone": next((name for name in names if name.startswith("vit")), names[0]),
+        "image_size": configs[0].image_size,
+    }
+
+
+def _room(launcher: Launcher, shared: dict[str, Any], folder: Path, trials: int) -> tuple[int, int | None]:
+    """How many trials a cluster holds at once, and the processors for each worker then."""
+    layout = Layout.parse({key: value for key, value in shared.items() if key in LAYOUT})
+    if not layout.address:
+        return 1, layout.cpus_per_worker
+    counts = [layout.workers * together for together in range(1, trials + 1)]
+    offer = launcher.survey(layout, counts, Needs(run=str(folder)), threading.Event())
+    cpus = layout.cpus_per_worker or offer.cpus_per_worker or max(offer.hardware.cores // offer.workers, 1)
+    return offer.workers // layout.workers, cpus
+
+
+def _run_trial(trial: Trial, own: Comparison, cpus: int | None) -> dict[str, Any]:
+    """In a new process, so that no trial inherits another's memory or warm caches."""
+    file, scored = trial.folder / _RESULT, {"train": own.train, "test": own.test, "time": own.time}
+    if file.exists() and (result := json.loads(file.read_bytes()))["scored"] == scored:
+        return result
+    sources = [source for data in (trial.asked["data"], own.train, own.test) for source in listed(data)]
+    asked = {**trial.asked, "cpus_per_worker": cpus}
+    job = {"out": str(trial.folder), "asked": asked, "scored": scored, "datasets": datasets_to_ship(sources)}
+    process = subprocess.run(
+        module_command("untaught.launch.comparing"),
+        input=json.dumps(job),
+        env=child_environment(),
+        capture_output=True,
+        text=True,
+    )
+    if process.returncode == 0:
+        return json.loads(file.read_bytes())
+    return {"error": process.stderr.strip().rpartition("\n")[2] or f"It ended with status {process.returncode}."}
+
+
+def _trial(launcher: Launcher, asked: dict[str, Any], folder: RunFolder, scored: dict[str, Any]) -> None:
+    if scored["time"] and "max_steps" not in asked and not folder.config.exists():
+        brief = RunFolder(folder.path.with_name(f".{folder.path.name}"))
+        changes = {"max_steps": _CALIBRATION_STEPS, "log_every": 1, "tracking": "none", "monitors": []}
+        Pretraining(brief, merge(asked, changes), launcher, quiet=True).run()
+        times = [row["time"] for row in MetricsTail(brief).read()]
+        remove_folder(brief.path)
+        step = statistics.median(later - earlier for earlier, later in pairwise(times[2:]))
+        asked = {**asked, "max_steps": max(round(seconds(scored["time"]) / step), 1)}
+    Pretraining(folder, merge(asked), launcher, quiet=True).run()
+    passed_on = {
+        key: asked[key]
+        for key in ("workers", "address", "cpus_per_worker", "device", "loader", "precision", "seed")
+        if key in asked
+    }
+    code = {key: {"name": asked[key]["name"]} for key in ("method", "backbone") if key in asked}
+    settings = Evaluation.parse(
+        {
+            **passed_on,
+            **code,
+            "protocol": "knn",
+            "encoder": str(folder.path),
+            "train": scored["train"],
+            "test": scored["test"],
+        }
+    )
+    results = classify(settings, Runner(settings, launcher, new_console(quiet=True)), ["knn", "linear"])
+    record(settings, results)
+    rows = MetricsTail(folder).read()
+    costs = (
+        {
+            "images_per_s": statistics.median(row["images_per_s"] for row in rows[1:] or rows),
+            "memory_gb": max(row["memory_gb"] for row in rows),
+        }
+        if rows
+        else {}
+    )
+    scores = {result["protocol"]: result["top1"] for result in results}
+    write_text(
+        folder.path / _RESULT,
+        json.dumps({**scores, **costs, "steps": rows[-1]["step"] if rows else 0, "scored": scored}),
+    )
+
+
+def _summarise(trials: list[Trial], results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    rows = []
+    for name in dict.fromkeys(trial.row for trial in trials):
+        own = {str(trial.folder): result for trial, result in zip(trials, results, strict=True) if trial.row == name}
+        row: dict[str, Any] = {
+            "name": name,
+            "runs": list(own),
+            "errors": [x["error"] for x in own.values() if "error" in x],
+        }
+        for key in COLUMNS:
+            values = [result[key] for result in own.values() if key in result]
+            row[key] = statistics.fmean(values) if values else None
+            row[f"{key}_std"] = statistics.stdev(values) if len(values) > 1 else None
+        rows.append(row)
+    return rows
+
+
+def format_table(rows: list[dict[str, Any]]) -> str:
+    def cell(row: dict[str, Any], key: str) -> str:
+        style = ",.0f" if key == "images_per_s" else ".1f"
+        return " ± ".join(format(row[part], style) for part in (key, f"{key}_std") if row[part] is not None)
+
+    table = [
+        ["Trial", *COLUMNS.values()],
+        *([row["name"].replace("|", r"\|"), *(cell(row, key) for key in COLUMNS)] for row in rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    table.insert(1, ["-" * width for width in widths])
+    lines = ["| " + " | ".join(map(str.ljust, cells, widths)) + " |" for cells in table]
+    return "\n".join(lines + [f"\n{row['name']} failed: {error}" for row in rows for error in row["errors"]])
+
+
+if __name__ == "__main__":
+    end_with_parent(signal.SIGTERM)
+    given = json.load(sys.stdin)
+    receive_datasets(given["datasets"])
+    try:
+        with_launcher(
+            given["asked"], lambda launcher, asked: _trial(launcher, asked, RunFolder.at(given["out"]), given["scored"])
+        )
+    except tuple(EXIT_STATUS) as failure:
+        sys.exit(" ".join(str(failure).split()))

@@ -1,0 +1,183 @@
+"""An encoder's outputs for a data set, from this process or from workers anywhere."""
+
+import json
+import tempfile
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import pyarrow as pa
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from rich.console import Console
+from torch import Tensor
+
+from untaught.core.config import Layout
+from untaught.core.encoder import Encoder, load_encoder
+from untaught.core.encoder_file import canonical_source, find_encoder
+from untaught.core.evaluation.features import levels_for, stream_outputs
+from untaught.core.extensions import canonical_name, files_to_ship
+from untaught.core.hardware import Hardware, tuned_process
+from untaught.core.lock import LOCK
+from untaught.core.run_folder import RunFolder
+from untaught.core.storage import as_path, atomically, remove_folder, write_text
+from untaught.core.world import World
+from untaught.data_pipeline.datasets import datasets_to_ship
+from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.executors import ExecutorName, default_executor
+from untaught.data_pipeline.index import Index
+from untaught.data_pipeline.index_files import load_index, save_index
+from untaught.data_pipeline.normalisation import Normalisation
+from untaught.launch.display import counting, new_console
+from untaught.launch.launchers import Launcher
+from untaught.launch.node_checks import Needs, first_locations
+from untaught.launch.worker import Assignment
+
+_JOB = "job.json"
+
+
+class Inference(Layout):
+    """What every command that runs an encoder takes."""
+
+    encoder: str
+    method: dict[str, Any] = {}
+    backbone: dict[str, str] = {}
+    image_size: int | None = Field(None, ge=8, le=8192)
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    loader: ExecutorName = Field(default_factory=default_executor)
+    limit: PositiveInt | None = None
+    seed: NonNegativeInt = 0
+    out: str | None = None
+    max_bad_share: float = Field(0.1, ge=0, le=1)
+
+    @property
+    def code(self) -> dict[str, Any]:
+        """The files that the user trusts to build the encoder."""
+        return {
+            key: (name := getattr(self, key).get("name")) and canonical_name(name) for key in ("method", "backbone")
+        }
+
+
+class Runner:
+    def __init__(self, settings: Inference, launcher: Launcher, console: Console) -> None:
+        self.settings, self.launcher, self.console = settings, launcher, console
+        self.bad_files = 0
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        encoder = load_encoder(self.settings.encoder, **self.settings.code)
+        if size := self.settings.image_size:
+            encoder.view, encoder.image_size = encoder.view.but(size=size), size
+        return encoder
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Of this process."""
+        kind = Hardware.detect().choose("auto" if self.settings.address else self.settings.device, "fp32")[0]
+        return torch.device(kind, 0) if kind == "cuda" else torch.device(kind)
+
+    def features(self, index: Index) -> tuple[Tensor, Tensor]:
+        """The rows that could be read, and their features on this process's device."""
+        rows, whole = [], None
+        for own, features in self.stream(index):
+            whole = torch.empty(len(index), features.shape[1], device=self.device) if whole is None else whole
+            whole[(at := sum(map(len, rows))) : at + len(own)] = features
+            rows.append(own)
+            rows = [torch.cat(rows)] if len(rows) > 64 else rows
+        assert whole is not None
+        return torch.cat(rows), whole[: sum(map(len, rows))]
+
+    def stream(self, index: Index, here: bool = False) -> Iterator[tuple[Tensor, Any]]:
+        """Batches of rows in order, and their outputs. Bad files are left out, and said."""
+        settings, bad = self.settings, {}
+        self.encoder.normalisation = levels_for(self.encoder, index)
+        alone = here or (settings.workers == 1 and not settings.address and not settings.most_workers)
+        with counting(self.console, "Embedding", len(index)) as advance:
+            for rows, outputs in (self._here if alone else self._on_workers)(index, bad):
+                if isinstance(outputs, Tensor) and not outputs.isfinite().all():
+                    raise UserError(f"{settings.encoder} gives features that are not finite.")
+                advance(len(rows))
+                yield rows, outputs
+        if bad:
+            row, reason = min(bad.items())
+            message = (
+                f"{len(bad):,} images cannot be read, such as {index.locations(torch.tensor([row]))[0]}: {reason}."
+            )
+            if len(bad) > settings.max_bad_share * max(len(index), 100) or len(bad) == len(index):
+                raise UserError(f"{message} That is more than the max_bad_share of {settings.max_bad_share:g} allows.")
+            new_console().print(f"{message} They are left out; `untaught inspect` lists them.")
+            self.bad_files += len(bad)
+
+    def _here(self, index: Index, bad: dict[int, str]) -> Iterator[tuple[Tensor, Any]]:
+        precision = Hardware.detect().choose(self.device.type, self.settings.precision)[1]
+        with tuned_process(self.device, precision):
+            options = (self.settings.loader, self.device, precision == "bf16", bad.__setitem__)
+            yield from stream_outputs(self.encoder, index, torch.arange(len(index)), *options)
+
+    def _on_workers(self, index: Index, bad: dict[int, str]) -> Iterator[tuple[Tensor, Tensor]]:
+        settings, stop = self.settings, threading.Event()
+        with ExitStack() as stack:
+            folder = RunFolder(self._scratch(stack))
+            code = list(filter(None, settings.code.values()))
+            files = files_to_ship(code) if settings.address else {}
+            counts = list(range(settings.workers, (settings.most_workers or settings.workers) + 1))
+            offer = self.launcher.survey(
+                settings.layout(), counts, Needs(run=str(folder.path), data=first_locations(index)), stop
+            )
+            offer.require_every_node()
+            device, precision = offer.hardware.choose(settings.device, settings.precision, offer.workers)
+            cpus = settings.cpus_per_worker or offer.cpus_per_worker or max(offer.hardware.cores // offer.workers, 1)
+            layout = settings.layout().but(workers=offer.workers, device=device, cpus_per_worker=cpus)
+            with atomically(folder.index) as partial:
+                save_index(index, partial)
+            job = {"encoder": canonical_source(settings.encoder), "code": settings.code, "loader": settings.loader}
+            job |= {
+                "precision": precision,
+                "size": self.encoder.image_size,
+                "levels": self.encoder.normalisation.model_dump(),
+            }
+            write_text(folder.path / _JOB, json.dumps(job))
+            datasets = datasets_to_ship(container.location for container in index.containers)
+            assignment = Assignment(verb="embed", run=str(folder.path), layout=layout, files=files, datasets=datasets)
+            self.launcher.run(assignment, [offer.workers], stop)
+            for rank in range(offer.workers):
+                bad |= {int(row): why for row, why in json.loads((folder.path / f"{rank}.json").read_bytes()).items()}
+                with (folder.path / f"{rank}.arrow").open("rb") as stream:
+                    for batch in pa.ipc.open_stream(stream):
+                        rows, values = torch.tensor(batch[0].to_numpy()), torch.tensor(batch[1].flatten().to_numpy())
+                        yield rows, values.view(len(rows), -1)
+
+    def _scratch(self, stack: ExitStack) -> Path:
+        """A folder that every worker reaches: beside the result or the encoder, if they may be on other machines."""
+        shared = self.settings.address or not self.launcher.restarts
+        beside = shared and (as_path(self.settings.out) if self.settings.out else find_encoder(self.settings.encoder))
+        parent = beside.parent if beside else Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="untaught-")))
+        write_text((folder := parent / f".embedding-{uuid.uuid4().hex}") / LOCK, "")
+        stack.callback(remove_folder, folder)
+        return folder
+
+
+def embed_share(folder: RunFolder, world: World) -> None:
+    """What a worker does: a consecutive stretch of the images, into one file."""
+    job, index, bad = json.loads((folder.path / _JOB).read_bytes()), load_index(folder.index.open("rb")), {}
+    encoder = load_encoder(job["encoder"], **job["code"])
+    encoder.view, encoder.normalisation = encoder.view.but(size=job["size"]), Normalisation.parse(job["levels"])
+    rows = torch.arange(len(index)).tensor_split(world.size)[world.rank]
+    schema = pa.schema({"row": pa.int64(), "features": pa.list_(pa.float32())})
+    options = (job["loader"], world.device, job["precision"] == "bf16", bad.__setitem__)
+    with (
+        atomically(folder.path / f"{world.rank}.arrow") as partial,
+        pa.ipc.new_stream(str(partial), schema) as writer,
+        tuned_process(world.device, job["precision"]),
+    ):
+        for own, features in stream_outputs(encoder, index, rows, *options) if len(rows) else ():
+            writer.write_batch(pa.record_batch([own.numpy(), as_lists(features).cast(schema[1].type)], schema))
+    write_text(folder.path / f"{world.rank}.json", json.dumps(bad))
+
+
+def as_lists(features: Tensor) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(features.cpu().flatten().numpy(), features.shape[1])

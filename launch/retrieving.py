@@ -1,0 +1,83 @@
+"""`evaluate retrieval`: relevance comes from labels, from pairs or from rankings."""
+
+import torch
+from torch import Tensor
+
+from untaught.core.evaluation.neighbours import unit_rows
+from untaught.core.evaluation.retrieval import by_labels, by_relations, verification_accuracy
+from untaught.core.kinship import Kinship
+from untaught.core.method import Data
+from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.index import Index
+from untaught.data_pipeline.relations import read_relations
+from untaught.data_pipeline.sources import canonical_sources
+from untaught.data_pipeline.stores import canonical
+from untaught.launch.display import new_console
+from untaught.launch.evaluating import Evaluation, Result
+from untaught.launch.inference import Runner
+
+_KS = (1, 5, 10)
+_MOST_PAIRS = 100_000
+
+
+def retrieval(settings: Evaluation, runner: Runner) -> Result:
+    file, ks = settings.pairs or settings.rankings, sorted({*_KS, settings.k or 1})
+    apart = settings.train is not None and canonical_sources(settings.train) != canonical_sources(settings.test)
+    if bool(settings.pairs) + bool(settings.rankings) + apart > 1:
+        raise UserError("Give one of --pairs, --rankings and a --train gallery. A file's items are all in --test.")
+    test, features = _embedded(settings.index("test", runner), runner)
+    relations = read_relations(canonical(file), bool(settings.rankings), test, new_console().print) if file else None
+    gallery, labels, items = features, test.labels, len(test)
+    if relations:
+        result = by_relations(features, relations, bool(settings.rankings), ks)
+    else:
+        if apart:
+            train, gallery = _embedded(settings.index("train", runner), runner)
+            _refuse_overlap(train, test)
+            position = {name: label for label, name in enumerate(test.classes)}
+            labels, items = (
+                torch.tensor([*(position.get(name, -1) for name in train.classes), -1])[train.labels],
+                len(train),
+            )
+        result = by_labels(features, test.labels, gallery, labels, ks)
+    if not result["queries"]:
+        raise UserError("No query has a relevant item. Give --test with labels that repeat, or --pairs or --rankings.")
+    data = Data(len(test), 0, settings.seed, labels=test.labels, relations=relations)
+    return {
+        **result,
+        **_verification(data, features.cpu()),
+        "skipped_queries": len(test) - result["queries"],
+        "gallery": items,
+    }
+
+
+def _embedded(index: Index, runner: Runner) -> tuple[Index, Tensor]:
+    rows, features = runner.features(index)
+    return index if len(rows) == len(index) else index.select(rows), unit_rows(features)
+
+
+def _refuse_overlap(gallery: Index, queries: Index) -> None:
+    both = set.intersection(*(set(index.locations(torch.arange(len(index)))) for index in (gallery, queries)))
+    if both:
+        raise UserError(f"{min(both)} is in --train and in --test, so it would find itself. Give --test alone.")
+
+
+def _verification(data: Data, features: Tensor) -> Result:
+    """On the listed pairs if some are dissimilar, and otherwise on similar ones and as many drawn at random."""
+    rng, relations = data.rng("verification"), data.relations
+    if relations is not None and (relations.strengths == 0).any():
+        # Each pair once, or its other direction would help to choose its own threshold.
+        pairs = torch.stack([relations.first, relations.second], 1).sort(1).values
+        pairs, first = pairs.unique(dim=0, return_inverse=True)
+        same = torch.zeros(len(pairs), dtype=torch.bool).index_put_((first,), relations.strengths > 0)
+    else:
+        try:
+            alike = (kinship := Kinship(data)).groups(0, 2).sort(1).values.unique(dim=0)
+        except UserError:  # too few groups
+            return {}
+        others = kinship.strangers(alike[:, 0], torch.randint(data.size, (len(alike), 8), generator=rng))
+        unlike = torch.stack([alike[:, 0], others], 1)[~kinship.related(alike[:, 0], others)]
+        pairs, same = torch.cat([alike, unlike]), torch.arange(len(alike) + len(unlike)) < len(alike)
+    chosen = torch.randperm(len(pairs), generator=rng)[:_MOST_PAIRS]
+    distances = (features[pairs[chosen, 0]] - features[pairs[chosen, 1]]).square().sum(1)
+    return {"verification": verification_accuracy(distances, same[chosen])}

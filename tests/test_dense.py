@@ -1,0 +1,116 @@
+"""Detection and segmentation, on squares that a few steps can learn to find."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import train
+
+from untaught.core import UserError
+from untaught.core.evaluation.average_precision import coco_precisions, voc_precisions
+from untaught.core.evaluation.dense import _follow, boxes_in_view, mean_iou
+from untaught.data_pipeline.annotations import Annotated, Annotations, Object, instance_mask, read_annotations
+from untaught.launch import evaluate
+
+COLOURS = {"red": (230, 30, 30), "blue": (30, 30, 230)}
+
+
+@pytest.fixture(scope="module")
+def squares(tmp_path_factory):
+    """One folder with the same objects in VOC's format and in COCO's."""
+    root, rng = tmp_path_factory.mktemp("squares"), np.random.default_rng(0)
+    for name in ("JPEGImages", "Annotations", "SegmentationClass", "ImageSets/Main", "ImageSets/Segmentation"):
+        (root / name).mkdir(parents=True)
+    coco = {"images": [], "annotations": [], "categories": [{"id": 7, "name": "red"}, {"id": 3, "name": "blue"}]}
+    for number in range(24):
+        pixels, mask = rng.integers(90, 160, (48, 64, 3), np.uint8), np.zeros((48, 64), np.uint8)
+        name, (x, y, side) = list(COLOURS)[number % 2], rng.integers((0, 0, 16), (40, 24, 24)).tolist()
+        pixels[y : y + side, x : x + side], mask[y : y + side, x : x + side] = COLOURS[name], 1 + number % 2
+        Image.fromarray(pixels).save(root / f"JPEGImages/{number}.png")
+        Image.fromarray(mask).save(root / f"SegmentationClass/{number}.png")
+        edges = f"<xmin>{x + 1}</xmin><ymin>{y + 1}</ymin><xmax>{x + side}</xmax><ymax>{y + side}</ymax>"
+        (root / f"Annotations/{number}.xml").write_text(
+            f"<annotation><object><name>{name}</name><bndbox>{edges}</bndbox></object></annotation>"
+        )
+        polygon = [x, y, x + side, y, x + side, y + side, x, y + side]
+        coco["images"].append({"id": number + 100, "file_name": f"JPEGImages/{number}.png", "height": 48, "width": 64})
+        coco["annotations"].append(
+            {
+                "image_id": number + 100,
+                "category_id": (7, 3)[number % 2],
+                "bbox": [x, y, side, side],
+                "segmentation": [polygon],
+            }
+        )
+    for kind in ("Main", "Segmentation"):
+        for split, numbers in (("train", range(16)), ("val", range(16, 24))):
+            (root / f"ImageSets/{kind}/{split}.txt").write_text("".join(f"{number}\r\n" for number in numbers))
+    (root / "coco.json").write_text(json.dumps(coco))
+    return root
+
+
+def test_both_formats_give_the_same_objects(squares):
+    voc, coco = read_annotations(str(squares), "test"), read_annotations(str(squares / "coco.json"), "test")
+    assert voc.classes == coco.classes == ("blue", "red")
+    assert [(x[:3], x.objects[0][:3]) for x in voc.images] == [(x[:3], x.objects[0][:3]) for x in coco.images[16:]]
+
+
+@pytest.mark.parametrize("flipped", [False, True])
+def test_boxes_and_masks_follow_the_crop_together(squares, flipped):
+    for image in read_annotations(str(squares / "coco.json"), "train").images:
+        view = ((4, 6, 40, 50), flipped, 96)
+        rows, columns = _follow(instance_mask(image, image.objects[0].mask), *view).nonzero().T
+        outline = torch.tensor([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
+        assert (outline - boxes_in_view(image, *view)[0]).abs().max() <= 0.51
+
+
+def test_average_precisions_worked_by_hand():
+    objects = [Object(0, (0, 0, 10, 10), False), Object(0, (20, 0, 30, 10), False), Object(0, (40, 0, 50, 10), True)]
+    truth = Annotations("voc", [Annotated("", 10, 50, objects)], ("a",))
+    # A hit, the difficult one, the first again, and the second with an overlap of 0.72.
+    boxes = torch.tensor([[0, 0, 10, 10], [40, 0, 50, 10], [0, 0, 10, 10], [20, 0, 30, 7.2]])
+    found = [
+        {"image": 0, "boxes": boxes, "labels": torch.zeros(4).long(), "scores": torch.tensor([0.9, 0.8, 0.7, 0.6])}
+    ]
+    for score, points in ((voc_precisions, 11), (coco_precisions, 101)):
+        strict = 100 * (points // 2 + 1) / points
+        loose = strict + 100 * 2 / 3 * (points // 2) / points
+        assert score(truth, found) == pytest.approx({"ap50": loose, "ap75": strict, "ap": (loose + strict) / 2})
+    assert mean_iou(torch.tensor([[3, 1, 0], [2, 4, 0], [0, 0, 0]])) == pytest.approx(50 * (3 / 6 + 4 / 7))
+
+
+@pytest.fixture(scope="module")
+def encoders(images, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoders")
+    return {name: train(images, folder / name, name, max_steps=0)["run"] for name in ("simclr", "mae", "cmc")}
+
+
+def run(protocol, encoder, data, steps, **more):
+    settings = {"method.width": 16, "optimizer.lr": 5e-3, "loader": "torch", **more}
+    return evaluate(protocol, encoder, train=data, test=data, max_steps=steps, batch_size=4, set=settings, quiet=True)
+
+
+@pytest.mark.slow
+def test_a_detector_learns(encoders, squares):
+    assert run("detect", encoders["simclr"], squares, 60, **{"method.regions": 16})["ap50"] > 20
+
+
+@pytest.mark.slow
+def test_a_vit_gets_mask_ap(encoders, squares):
+    result = run("detect", encoders["mae"], squares / "coco.json", 2, limit=4, **{"method.regions": 8})
+    assert all(0 <= result[key] <= 100 for key in ("ap", "ap75", "mask_ap", "mask_ap50"))
+
+
+@pytest.mark.parametrize(("encoder", "data"), [("simclr", ""), ("mae", "coco.json")])
+def test_a_segmenter_learns(encoders, squares, encoder, data):
+    assert run("segment", encoders[encoder], squares / data, 50)["miou"] > 60
+
+
+def test_voc_as_multilabel_and_what_is_refused(encoders, squares):
+    assert evaluate("multilabel", encoders["simclr"], train=squares, test=squares)["map"] > 90
+    with pytest.raises(UserError, match="need a plain backbone"):
+        run("segment", encoders["cmc"], squares, 1)
+    with pytest.raises(UserError, match="detect has no use for k"):
+        evaluate("detect", encoders["simclr"], train=squares, test=squares, k=3)

@@ -1,0 +1,170 @@
+import shutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+import torchvision.transforms.v2.functional as TF
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import average_precision_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from support import assert_identical, custom, train
+
+from untaught.core import UserError, load_encoder
+from untaught.core.evaluation import features as features_module
+from untaught.core.evaluation.average_precision import mean_average_precision
+from untaught.core.evaluation.features import stream_outputs
+from untaught.core.evaluation.knn import knn_accuracy
+from untaught.core.evaluation.linear import linear_probe, top_k
+from untaught.core.evaluation.neighbours import top_similar
+from untaught.core.run_folder import read_rows
+from untaught.data_pipeline.sources import open_index
+from untaught.launch import embed, embedding, evaluate
+
+
+@pytest.fixture(scope="module")
+def trained(images, tmp_path_factory):
+    return train(images, tmp_path_factory.mktemp("run"))["run"]
+
+
+@pytest.mark.parametrize("k", [1, 20, 200])
+def test_the_vote_is_scikit_learns(k, device):
+    neighbors = pytest.importorskip("sklearn.neighbors")
+    labels = torch.randint(12, (1000,))
+    features = torch.randn(12, 16)[labels] + 2 * torch.randn(1000, 16)
+    theirs = neighbors.KNeighborsClassifier(k, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))
+    votes = torch.tensor(theirs.fit(features[:700], labels[:700]).predict_proba(features[700:]))
+    own = votes.gather(1, labels[700:, None])
+    expected = {f"top{n}": 100 * (((votes > own).sum(1) < n) & (own[:, 0] > 0)).double().mean().item() for n in (1, 5)}
+    features = features.to(device)
+    assert knn_accuracy(features[:700], labels[:700], features[700:], labels[700:], k) == pytest.approx(expected)
+
+
+def test_the_loaded_encoder_takes_plain_images(images, trained, executor):
+    encoder, index = load_encoder(trained), open_index(images)
+    pixels = torch.stack([TF.pil_to_tensor(Image.open(file)) for file in index.locations(torch.arange(100))])
+    torch.testing.assert_close(
+        encoder(pixels),
+        next(stream_outputs(encoder, index, torch.arange(100), executor, torch.device("cpu"), False, print))[1],
+    )
+    torch.testing.assert_close(encoder(pixels / 255), encoder(pixels))
+
+
+def test_classes_match_by_name(images, trained, tmp_path):
+    shutil.copytree(images / "zigzags", tmp_path / "zigzags")
+    result = evaluate("knn", trained, train=images, test=tmp_path, k=1)
+    assert (result["top1"], result["test_images"], result["classes"]) == (100, 10, 10)
+    with pytest.raises(UserError, match="training set lacks: bricks"):
+        evaluate("knn", trained, train=tmp_path, test=images)
+
+
+def test_mistakes_are_named(images, trained, tmp_path):
+    (tmp_path / "broken.safetensors").write_text("no")
+    for changes, message in [
+        ({"test": images / "dots"}, "no label"),
+        ({"encoder": tmp_path / "typo"}, "neither a run folder, a file nor"),
+        ({"encoder": tmp_path}, "not a run"),
+        ({"encoder": tmp_path / "broken.safetensors"}, "damaged"),
+        ({"protocol": "lineer"}, "should be 'knn'"),
+        ({"k": 0}, "k=0"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            evaluate(**{"protocol": "knn", "encoder": trained, "train": images, "test": images, **changes})
+
+
+def test_a_run_folder_never_chooses_a_file_to_execute(images, tmp_path):
+    train(images, tmp_path, custom("Unstable"))
+    with pytest.raises(UserError, match="If you trust that file"):
+        load_encoder(tmp_path)
+    assert load_encoder(tmp_path, method=custom("Unstable"))(torch.rand(2, 3, 16, 16)).shape == (2, 512)
+
+
+@pytest.mark.parametrize(("keys", "k"), [(5, 9), (700, 3), (20_000, 20), (9000, 8500)])
+def test_neighbours_are_the_exact_ones_and_never_oneself(keys, k):
+    x = torch.randn(keys, 6)
+    own = torch.randperm(keys)[:40]
+    values, columns = top_similar(x[own], x, k, own)
+    scores = (x[own] @ x.T).scatter(1, own[:, None], -torch.inf)
+    torch.testing.assert_close(values, scores.topk(min(k, keys - 1)).values)
+    torch.testing.assert_close(values, scores.gather(1, columns))
+
+
+def test_the_linear_probe_is_scikit_learns_at_any_scale():
+    labels = torch.randint(8, (12_000,))
+    features = (torch.randn(8, 12)[labels] + 1.5 * torch.randn(12_000, 12)) * torch.logspace(-2, 2, 12) + 5
+    theirs = make_pipeline(StandardScaler(), LogisticRegression()).fit(features[:6000], labels[:6000])
+    expected = 100 * theirs.score(features[6000:], labels[6000:])
+    logits, choice = linear_probe(features[:6000], labels[:6000], 8, features[6000:], top_k, 30, 0)
+    assert top_k(logits, labels[6000:]) == pytest.approx(expected, abs=0.5) and choice["held_out"] > 50
+
+
+def test_map_is_scikit_learns_with_ties_and_difficult_labels():
+    targets = torch.randint(-1, 2, (300, 4)).float()
+    logits = (targets + 2 * torch.randn(300, 4)).round()
+    expected = [average_precision_score(y[y >= 0], x[y >= 0]) for x, y in zip(logits.T, targets.T, strict=True)]
+    assert mean_average_precision(logits, targets) == pytest.approx(100 * np.mean(expected))
+
+
+def test_a_label_fraction_is_stratified_seeded_and_nested(images, trained):
+    index = open_index(images).select(torch.arange(7, 100))
+    small, large = index.stratified(0.1, 0), index.stratified(0.5, 0)
+    assert small.labels.bincount().tolist() == [1] * 10 and large.labels.bincount().tolist() == [2] + [5] * 9
+    assert set(small.names()) < set(large.names()) != set(index.stratified(0.5, 1).names())
+
+
+def test_finetuning_starts_from_the_encoder_learns_and_opens_without_it(images, tmp_path):
+    source = train(images, tmp_path / "source", "cmc")["run"]
+    common = {"train": images, "test": images, "precision": "fp32", "quiet": True}
+    evaluate("finetune", source, out=tmp_path / "still", max_steps=1, set={"optimizer.lr": 0}, **common)
+    assert_identical(
+        *(
+            dict(x.named_parameters())
+            for x in (load_encoder(tmp_path / "still").network[0], load_encoder(source).network)
+        )
+    )
+    result = evaluate("finetune", source, out=tmp_path / "tuned", label_fraction=0.5, max_steps=30, **common)
+    assert result["train_images"] == 50 and result["top1"] > 40
+    assert [row["protocol"] for row in read_rows(tmp_path / "source/evaluations.jsonl")] == ["finetune"] * 2
+    shutil.rmtree(source)
+    assert load_encoder(tmp_path / "tuned")(torch.rand(2, 3, 16, 16)).shape == (2, 10)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.npy"])
+def test_embed_gives_each_readable_image_its_path_and_features(images, trained, tmp_path, name, monkeypatch):
+    monkeypatch.setattr(embedding, "_GROUP_BYTES", 1)
+    monkeypatch.setitem(features_module._PIXELS_PER_BATCH, "cpu", 16**2 * 30)
+    (shutil.copytree(images, tmp_path / "data") / "dots/bad.jpg").touch()
+    assert embed(trained, tmp_path / "data", out=tmp_path / name)["bad_files"] == 1
+    if name == "a.npy":
+        paths, values = [row["path"] for row in read_rows(tmp_path / "a.paths.jsonl")], np.load(tmp_path / name)
+    else:
+        paths, values = pq.read_table(tmp_path / name).to_pydict().values()
+    pixels = torch.stack([TF.pil_to_tensor(Image.open(path)) for path in paths])
+    assert len(paths) == 100
+    torch.testing.assert_close(torch.tensor(values), load_encoder(trained)(pixels))
+
+
+def test_embed_overwrites_only_its_own(images, trained, tmp_path):
+    np.save(tmp_path / "mine.npy", [1])
+    with pytest.raises(UserError, match="not an earlier result"):
+        embed(trained, images, out=tmp_path / "mine.npy")
+
+
+@pytest.mark.slow
+def test_two_workers_give_the_same_features(images, trained, tmp_path):
+    for workers in (1, 2):
+        embed(trained, images, out=tmp_path / f"{workers}.npy", workers=workers, limit=33)
+    np.testing.assert_allclose(np.load(tmp_path / "1.npy"), np.load(tmp_path / "2.npy"), atol=1e-5)
+
+
+def test_labels_from_a_manifest_of_several(images, trained, tmp_path):
+    index = open_index(images)
+    rows = [
+        f"{path},{label};parity {label % 2}"
+        for path, label in zip(index.locations(torch.arange(100)), index.labels.tolist(), strict=True)
+    ]
+    (file := tmp_path / "list.csv").write_text("\n".join(["path,labels", *rows, rows[0].replace("parity 0", "first")]))
+    result = evaluate("multilabel", trained, train=file, test=file)
+    assert (result["classes"], result["train_images"]) == (13, 100) and result["map"] > 60
