@@ -1,37 +1,52 @@
-"""kNN top-1 after a short run with default settings, beside the untrained backbone.
+"""Every method for the same short budget with its default recipe: kNN and linear top-1 beside the untrained backbone.
 
-python benchmarks/accuracy.py data/cifar10
+    python benchmarks/accuracy.py data/cifar10 --out runs/accuracy
+
+Repeat it to resume. Methods that need a ViT get one of the same size as `convnet_tiny`.
 """
 
 import argparse
-import tempfile
-import time
+import json
+from pathlib import Path
 
-from untaught.launch import evaluate, pretrain
+from untaught.core.run_folder import MetricsTail, RunFolder
+from untaught.launch import methods, pretrain
+from untaught.launch.display import new_console
+from untaught.launch.evaluating import Evaluation, classify
+from untaught.launch.inference import Runner
+from untaught.launch.local import LocalLauncher
+
+VIT = {"name": "vit_tiny_patch16_224", "embed_dim": 96, "depth": 3, "num_heads": 3, "patch_size": 8}
+ON_VIT = ("untrained-vit", "mae", "ibot", "dinov2", "ijepa")
 
 
-def score(data, **settings):
-    with tempfile.TemporaryDirectory() as run:
-        start = time.time()
-        pretrain(f"{data}/train", out=run, set="tracking=none", quiet=True, **settings)
-        seconds = time.time() - start
-        return evaluate("knn", run, train=f"{data}/train", test=f"{data}/test", quiet=True)["top1"], seconds
+def row(name, data, out, epochs):
+    run = out / name
+    if not (file := run / "accuracy.json").exists():
+        budget = {"max_steps": 0, "method": "simclr"} if "untrained" in name else {"epochs": epochs, "method": name}
+        settings = {"backbone": VIT if name in ON_VIT else "convnet_tiny", "tracking": "none", **budget}
+        teacher = "resnet18.a1_in1k" if name == "distill" else None
+        pretrain(f"{data}/train", out=run, teacher=teacher, set=settings, quiet=True)
+        scoring = Evaluation(protocol="knn", encoder=str(run), train=f"{data}/train", test=f"{data}/test")
+        results = classify(scoring, Runner(scoring, LocalLauncher(), new_console(quiet=True)), ["knn", "linear"])
+        file.write_text(json.dumps([result["top1"] for result in results]))
+    warned = any("warning" in line for line in MetricsTail(RunFolder(run)).read())
+    return (
+        f"| `{name}` | " + " | ".join(f"{x:.1f}" for x in json.loads(file.read_text())) + " |" + " collapsed" * warned
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="holds train/ and test/")
-    parser.add_argument("--methods", nargs="+", default=["simclr"])
-    parser.add_argument("--backbone", default="convnet_tiny")
-    parser.add_argument("--epochs", type=float, default=3)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, default="runs/accuracy")
+    parser.add_argument("--methods", nargs="+")
+    parser.add_argument("--epochs", type=float, default=2)
     options = parser.parse_args()
-    shared = {"backbone": options.backbone, "seed": options.seed}
-    print("| Method | kNN top-1 | Seconds |\n|---|---|---|")
-    print(f"| untrained | {score(options.data, max_steps=0, **shared)[0]:.1f} | |", flush=True)
-    for method in options.methods:
-        top1, seconds = score(options.data, method=method, epochs=options.epochs, **shared)
-        print(f"| `{method}` | {top1:.1f} | {seconds:.0f} |", flush=True)
+    names = [method["name"] for method in methods() if method["family"] != "metric learning"]
+    print("| Method | kNN | Linear |\n|---|---|---|")
+    for name in options.methods or ["untrained", *(name for name in names if name not in ON_VIT), *ON_VIT]:
+        print(row(name, options.data, options.out, options.epochs), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from untaught.core.config import RunConfig
 from untaught.core.method import Data, Method
 from untaught.core.registry import load_method
 from untaught.data_pipeline.blocks import Blocks
+from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.index import Index
 from untaught.data_pipeline.loader import Loader
 from untaught.data_pipeline.randomness import Key, derive
@@ -49,14 +50,20 @@ def build_method(config: RunConfig, data: Data, init: bool = False) -> Method:
     method = load_method(config.method.name)
     settings = method.Config.parse(config.method.model_extra or {}, prefix="method.")
     with seeded(config.seed, "weights"), torch.no_grad():
-        built = method(settings, Backbones(config.backbone, config.image_size, data.channels, bool(config.init)), data)
+        try:
+            built = method(
+                settings, Backbones(config.backbone, config.image_size, data.channels, bool(config.init)), data
+            )
+        except (AssertionError, ValueError) as error:  # as layers answer widths that do not fit each other
+            raise UserError(f"{config.method.name} cannot be built with these settings: {error}") from error
+        built.views = resolve_views(built.views, config.image_size, config.views)
         if init and config.init:
             built.initialise(config.init)
     return built
 
 
 def build_loader(config: RunConfig, index: Index, method: Method, device: torch.device) -> Loader:
-    views = resolve_views(method.views, config.image_size, config.views)
+    views = method.views
     resident = (
         ResidentImages.if_small(len(index), config.image_size)
         if config.channels in (1, 3) and not index.holds_vectors

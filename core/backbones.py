@@ -10,6 +10,7 @@ from pydantic import ConfigDict
 from timm.layers import build_sincos2d_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from untaught.core.architectures import create, examine, is_plugin
 from untaught.core.standalone import TINY, adapt
@@ -34,7 +35,7 @@ class BackboneSettings(Settings):
 
 
 class Stage(NamedTuple):
-    last: nn.Module  # its output is the stage's
+    path: str  # in the model, of the module whose output is the stage's
     channels: int
     reduction: int  # of the image's side
     weights: list[nn.Parameter]
@@ -108,9 +109,13 @@ class Backbone(nn.Module):
             last = self.model.get_submodule(mark["module"])
             end = modules.index(last) + len(list(last.modules()))
             weights = [p for module in modules[start:end] for p in module.parameters(recurse=False)]
-            stages.append(Stage(last, mark["num_chs"], mark["reduction"], weights))
+            stages.append(Stage(mark["module"], mark["num_chs"], mark["reduction"], weights))
             start = end
         return stages
+
+    def watch(self, stage: Stage, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+        """Calls `hook` with the stage's output, which its result replaces, until the handle's block ends."""
+        return self.model.get_submodule(stage.path).register_forward_hook(lambda layer, inputs, output: hook(output))
 
     def tokens(self, images: Tensor, keep: Tensor | None = None, edit: Edit | None = None) -> Tensor:
         """A ViT's output tokens: [b, prefix + patches, width], the class token first.
@@ -179,7 +184,9 @@ class Backbones:
             wanted["drop_path_rate"] = drop_path
         if self.settings.small_stem:
             # A plain transformer gets an 8×8 grid. A pyramid halves its grid three times, so it starts finer.
-            wanted["patch_size"] = max(self.image_size // (32 if "depths" in accepted else 8), 1)
+            ideal, side = max(self.image_size / (32 if "depths" in accepted else 8), 1), self.image_size
+            sizes = [int(ideal)] if "depths" in accepted else [n for n in range(1, side) if side % n == 0]
+            wanted["patch_size"] = min(sizes, key=lambda size: abs(size - ideal))
         arguments = {key: value for key, value in wanted.items() if key in accepted}
         arguments |= {} if batch_norm else {"batch_norm": False}
         backbone = Backbone(self.settings, arguments | (self.settings.model_extra or {}))

@@ -96,6 +96,16 @@ class Kinship(nn.Module):
             )
         return (sizes[labels + 1] > 1).nonzero()[:, 0], sizes[sizes > 1]
 
+    def edges(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The ends and weights of the positive relations, each in both directions, on the host."""
+        assert self.relations is not None
+        first, second, weights = self._edges
+        return (
+            self._edges
+            if self.relations.mutual
+            else (torch.cat([first, second]), torch.cat([second, first]), weights.repeat(2))
+        )
+
     def hierarchy(self, levels: int) -> list[Tensor]:
         """Affinity clustering: each item's cluster after each round, in which clusters join their best neighbours."""
         from scipy.sparse import coo_array
@@ -103,7 +113,7 @@ class Kinship(nn.Module):
 
         if self.relations is None:
             raise UserError("Graph clusters need a graph. Give --pairs.")
-        first, second, weights = (x.numpy() for x in self._edges)
+        first, second, weights = (x.numpy() for x in self.edges())
         clusters, rounds = np.arange(self.data.size), []
         for _ in range(levels):
             count = int(clusters.max()) + 1

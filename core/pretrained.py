@@ -8,7 +8,7 @@ from typing import Any
 import timm
 import torch
 from safetensors import SafetensorError
-from timm.models import adapt_input_conv, vision_transformer
+from timm.models import SwinTransformer, adapt_input_conv, swin_transformer, vision_transformer
 from torch import Tensor, nn
 
 from untaught.core.backbones import Backbone
@@ -18,6 +18,7 @@ from untaught.core.storage import local_copy
 from untaught.data_pipeline.errors import UserError
 
 Weights = dict[str, Tensor]
+_PART_OF_THE_WEIGHTS = ("patch_size", "class_token", "global_pool", "fc_norm", "batch_norm")  # of what a method chose
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,11 @@ class Pretrained:
         if not (about := read_description(file)):
             return {}
         backbone = about.get("backbone") or about["config"]["backbone"]
-        if "patch_size" in about.get("arguments", {}):  # a small stem would choose it by the new run's image size
-            backbone = {**backbone, "patch_size": about["arguments"]["patch_size"]}
+        backbone = backbone | {key: x for key, x in about.get("arguments", {}).items() if key in _PART_OF_THE_WEIGHTS}
         return {"backbone": backbone, "normalisation": about["normalisation"]}
 
     @torch.no_grad()
-    def load_into(self, method: nn.Module) -> None:
+    def load_into(self, method: Any) -> None:
         """Teachers' copies get the weights too. On the meta device this only checks that they fit."""
         backbones = [m for m in method.modules() if isinstance(m, Backbone) and m.number is not None]
         with torch.device("cpu"):
@@ -52,6 +52,15 @@ class Pretrained:
                 self._check(weights, backbone)
                 for name, tensor in backbone.model.state_dict().items():
                     tensor.copy_(weights.get(name, tensor))
+            self._load_heads(method.encoder())
+
+    def _load_heads(self, encoder: nn.Module) -> None:
+        """Where the saved encoder is more than its backbones, and this one is made alike, it goes on whole."""
+        if (file := find_encoder(self.source)) and "config" in (read_description(file) or {}):
+            ours, theirs = encoder.state_dict(), _read_state_dict(file)
+            if {name: x.shape for name, x in ours.items()} == {name: x.shape for name, x in theirs.items()}:
+                for name, tensor in ours.items():
+                    tensor.copy_(theirs[name])
 
     def _read(self) -> list[Weights]:
         """One state dict for each backbone."""
@@ -73,9 +82,12 @@ class Pretrained:
                 f"{name} is {there.get(name, 'absent')} there and {here.get(name, 'absent')} here"
                 for name in different[:3]
             )
+            advice = "Give the --backbone that the weights are for."
+            if not backbone.changes["batch_norm"] and any("running_mean" in name for name in different):
+                advice = "This method works without BatchNorm, so it needs weights that have none, such as a ViT's."
             raise UserError(
                 f"--init {self.source} does not fit {backbone.settings.name} as this method builds it: "
-                f"{len(different)} tensors differ ({examples}). Give the --backbone that the weights are for."
+                f"{len(different)} tensors differ ({examples}). {advice}"
             )
 
 
@@ -100,9 +112,10 @@ def _adapted(weights: Weights, backbone: Backbone) -> Weights:
         weights = {name: x for name, x in weights.items() if name not in (f"{layer}.weight", f"{layer}.bias")}
     if not (first := first_convolution(model)) or (filters := weights.get(f"{first[0]}.weight")) is None:
         return weights
-    if backbone.is_vit and filters.shape[2:] == first[1].weight.shape[2:]:
+    family = vision_transformer if backbone.is_vit else isinstance(model, SwinTransformer) and swin_transformer
+    if family and filters.shape[2:] == first[1].weight.shape[2:]:
         try:
-            weights = vision_transformer.checkpoint_filter_fn(weights, model)
+            weights = family.checkpoint_filter_fn(weights, model)
         except RuntimeError:  # positions of another layout, which the check then names
             return weights
     if filters.shape[1:2] == (3,) and first[1].in_channels != 3:

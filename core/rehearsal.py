@@ -40,24 +40,25 @@ class Findings:
     outputs: int  # bytes that `embed` returns for one example
 
 
-def rehearse(config: RunConfig, index: Index, *view_overrides: Mapping[str, Any]) -> Findings:
+def rehearse(config: RunConfig, index: Index, *view_overrides: Mapping[str, Any], init: bool = True) -> Findings:
     """With shapes alone, so that no model is allocated; with real tensors if the method needs values."""
     alone = {"workers": 1, "zero": 0, "micro_batch": None, "norm_batch": None}
     config = config.but(**alone, precision="fp32", loader="torch")
     try:
-        with experimental.patch(meta_nonzero_assume_all_nonzero=True):  # so that x[mask] has a shape
-            return _rehearse(config, index, view_overrides, torch.device("meta"))
+        # So that x[mask] has a shape.
+        with experimental.patch(meta_nonzero_assume_all_nonzero=True):  # type: ignore[attr-defined]
+            return _rehearse(config, index, view_overrides, init, torch.device("meta"))
     except Exception as error:
         if isinstance(error, UserError) and not error.__cause__:
             raise
-    return _rehearse(config, index, view_overrides, torch.device("cpu"))
+    return _rehearse(config, index, view_overrides, init, torch.device("cpu"))
 
 
 def _rehearse(
-    config: RunConfig, index: Index, view_overrides: tuple[Mapping[str, Any], ...], device: torch.device
+    config: RunConfig, index: Index, view_overrides: tuple[Mapping[str, Any], ...], init: bool, device: torch.device
 ) -> Findings:
     with device:
-        method = build_method(config, describe_data(config, index), init=True)
+        method = build_method(config, describe_data(config, index), init)
     order, examples = method.order(0), torch.arange(_EXAMPLES)
     method.views = resolve_views(method.views, config.image_size, *view_overrides)
     loader = build_loader(config, index, method, torch.device("cpu"))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -81,7 +82,7 @@ class Step(Clock):
             raise UserError("step.reset works in refresh only: embed, loss and update never change a weight.")
         self._reset(module)
 
-    def read(self, parameter: nn.Parameter) -> Tensor:
+    def read(self, parameter: Any) -> Tensor:
         """A whole copy of a parameter, which under ZeRO-3 is otherwise spread over the workers during `refresh`."""
         return self._read(parameter) if self._read else parameter.detach().clone()
 

@@ -30,7 +30,8 @@ class Watch:
         self._loop, self._val, config, clock = loop, val, loop.config, loop.clock
         self._names = MONITORS.names() if config.monitors is None else config.monitors
         self._names = self._names if config.monitors else sorted(self._names, key=lambda name: name not in _BUILT_IN)
-        self._network, self._sample = loop.method.encoder(), []
+        self._network = loop.method.encoder()
+        self._sample: list[Batch] = []
         self._count = min(max(config.batch_size * loop.items, _SAMPLE[0]), _SAMPLE[1], len(loop.first_rows))
         passes = len(val) / (3 * _VAL_COST * config.batch_size * loop.items) if val else 0
         self._val_every = config.val_every or LOOK_EVERY * max(round(passes / LOOK_EVERY), 1)
@@ -38,7 +39,7 @@ class Watch:
         self._monitors: dict[str, Monitor] = {}
         self._warnings: list[str] = []
         self._stop: str | None = None
-        self._best = False
+        self._best = self._told_of_val = False
         if loop.world.rank == 0:
             about = (clock.total, clock.steps(config.optimizer.warmup_epochs))
             for name in self._names:
@@ -58,7 +59,8 @@ class Watch:
 
     @torch.no_grad()
     def look(self) -> None:
-        loop, taken = self._loop, {}
+        loop = self._loop
+        taken: dict[str, Any] = {}
         if not self._sample:  # the run's first images, which even a remote store has at hand
             self._sample = list(self._batches(loop.loader, loop.first_rows[: self._count]))
         taken["features"] = self._features(self._sample, self._count)[0]
@@ -68,6 +70,9 @@ class Watch:
             loader = replace(loop.loader, index=self._val, resident=None, report=lambda row, reason: None)
             features, rows = self._features(self._batches(loader, torch.arange(len(self._val))), len(self._val))
             good = rows == torch.arange(len(rows))
+            if not good.all() and not self._told_of_val:
+                self._warnings.append(f"{int((~good).sum()):,} images of --val cannot be read, and are left out.")
+                self._told_of_val = True
             taken["val"] = (features[good], self._val.labels[good])
         self._taken = {loop.clock.index: taken}
 

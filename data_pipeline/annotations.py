@@ -2,13 +2,14 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.listing import EXTENSIONS, is_clutter
@@ -79,6 +80,23 @@ def label_map(image: Annotated) -> np.ndarray:
     for found in sorted(image.objects, key=lambda o: (o.box[0] - o.box[2]) * (o.box[3] - o.box[1])):  # small on top
         labels[instance_mask(image, found.mask) > 0] = found.label + 1
     return labels
+
+
+def _upright_size(path: str) -> tuple[int, int]:
+    with Image.open(path) as image:
+        turned = image.format != "PNG" and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+        return image.size if turned else image.size[::-1]
+
+
+def check_orientation(image: Annotated) -> None:
+    """Images are turned upright by their EXIF tag, and some tools annotate them as they are stored."""
+    with suppress(OSError):  # the loader lists a bad file
+        height, width = _upright_size(image.path)
+        if (height - width) * (image.height - image.width) < 0:
+            raise UserError(
+                f"{image.path} is {width} × {height} when upright, and its annotations are for {image.width} × "
+                f"{image.height}. Remove its EXIF rotation, or annotate it upright."
+            )
 
 
 def is_annotated(source: str) -> bool:
@@ -156,8 +174,7 @@ def _voc_image(file: Path, image: str, classes: dict[str, int]) -> Annotated:
     except (ElementTree.ParseError, ValueError) as error:
         raise UserError(f"{file} is not a VOC annotation: {error}") from None
     if not (height and width):  # some tools leave them out
-        with Image.open(image) as opened:
-            width, height = opened.size
+        height, width = _upright_size(image)
     return Annotated(image, height, width, objects)
 
 

@@ -1,6 +1,7 @@
 """Decodes, crops and resizes with DALI: mixed GPU decoding on a GPU, CPU operators otherwise."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,12 @@ class DaliExecutor:
 
     def crop(self, pictures: Sequence[Picture], boxes: Sequence[Tensor]) -> list[Tensor]:
         inputs: dict[str, np.ndarray] = {}
-        for number, box in enumerate(boxes):
+        for number, (view, box) in enumerate(zip(self._views, boxes, strict=True)):
+            if view.resizes_first:
+                windows = np.array([view.centre_window(picture.height, picture.width) for picture in pictures])
+                corners = {"start": windows[:, 2:], "end": windows[:, 2:] + view.pixels}
+                inputs |= {f"{name}{number}": np.float32(at / windows[:, :2]) for name, at in corners.items()}  # type: ignore[misc]
+                continue
             top, left, height, width = box.numpy().T.copy()
             edges = zip(_EDGES, (top, top + height, left, left + width), strict=True)
             inputs |= {f"{edge}{number}": values for edge, values in edges}
@@ -35,10 +41,16 @@ class DaliExecutor:
     def _resized_crops(self, images: Any) -> list[Any]:
         crops = []
         for number, view in enumerate(self._views):
+            resize = partial(fn.resize, size=[view.pixels] * 2, interp_type=_INTERPOLATION[view.interpolation])
+            if view.resizes_first:
+                start, end = (
+                    fn.external_source(name=f"{name}{number}", dtype=types.FLOAT) for name in ("start", "end")
+                )
+                crops.append(resize(images, roi_start=start, roi_end=end, roi_relative=True))
+                continue
             top, bottom, left, right = (fn.external_source(name=f"{e}{number}", dtype=types.INT64) for e in _EDGES)
             # A region given to `resize` itself would blend in pixels from outside the box.
-            crop = images[top:bottom, left:right]
-            crops.append(fn.resize(crop, size=[view.pixels] * 2, interp_type=_INTERPOLATION[view.interpolation]))
+            crops.append(resize(images[top:bottom, left:right]))
         return crops
 
 

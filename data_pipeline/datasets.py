@@ -3,6 +3,7 @@
 import base64
 import os
 import pickle
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.errors import BadFile, UserError
 from untaught.data_pipeline.index import Container, IndexBuilder
 from untaught.data_pipeline.listing import Advance
 from untaught.data_pipeline.manifests import LABELS, PATHS
@@ -18,6 +19,7 @@ from untaught.data_pipeline.tables import find_columns
 
 _PREFIX = "python:"
 _lent: dict[str, Any] = {}
+_ONE_AT_A_TIME = threading.Lock()  # data sets are written for processes, and may share a file handle between items
 
 
 def is_dataset(name: str) -> bool:
@@ -82,7 +84,14 @@ def _dataset(name: str) -> Any:
 
 def item_of(name: str, number: int) -> tuple[Any, Any]:
     """An item's image, in whichever form it has, and its label or None."""
-    item = _dataset(name)[number]
+    dataset = _dataset(name)
+    try:
+        with _ONE_AT_A_TIME:
+            item = dataset[number]
+    except MemoryError:
+        raise
+    except Exception as error:  # the item's own code failed on it
+        raise BadFile(f"{type(error).__name__}: {error}") from None
     if isinstance(item, Mapping):
         keys = list(item)
         found = find_columns(keys, {"image": ("image", "img", "pixelvalues", *PATHS), "label": LABELS})
@@ -99,11 +108,13 @@ def add_dataset(builder: IndexBuilder, name: str, with_labels: bool, advance: Ad
     for number in range(len(dataset) * with_labels):
         try:
             label = item_of(name, number)[1]
-        except OSError:  # the loader will list it
+        except BadFile:  # the loader will list it
             label = None
-        label = label.item() if hasattr(label, "item") else label
-        unknown = label is None or label == -1
-        labels.append("" if unknown else str(classes[label] if classes and isinstance(label, int) else label))
+        label = label.item() if getattr(label, "shape", None) in ((), (1,)) else label
+        unknown = not isinstance(label, int | float | str) or label == -1
+        labels.append(
+            "" if unknown else str(classes[label] if classes is not None and isinstance(label, int) else label)
+        )
         advance(1)
     builder.begin(Container("dataset", name))
     spans = np.stack([numbers, np.zeros_like(numbers)], 1)

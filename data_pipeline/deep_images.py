@@ -40,23 +40,24 @@ class Tiff:
         simple = (
             page.bitspersample <= 8
             and page.dtype.kind in "ub"
-            and (axes in ("YX", "IYX") or (page.photometric, self.channels) == (_RGB, 3))
+            and (axes == "YX" or (page.photometric, self.channels) == (_RGB, 3))
         )
         self.is_deep = page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB) and not simple
 
-    def decode(self) -> np.ndarray:
+    def decode(self, keep_alpha: bool) -> np.ndarray:
         page, pixels = self._page, self._series.asarray(maxworkers=1)
         pixels = pixels[..., None] if self._axis is None else np.moveaxis(pixels, self._axis, 2)
         if page.photometric == _WHITE_IS_ZERO and pixels.dtype.kind == "u":
             pixels = 2**page.bitspersample - 1 - pixels
-        if self.channels in (2, 4) and set(page.extrasamples) & set(_ALPHA) and _is_transparency(pixels[..., -1]):
+        marked = self.channels in (2, 4) and set(page.extrasamples) & set(_ALPHA)
+        if marked and not keep_alpha and _is_transparency(pixels[..., -1]):
             pixels = _over_white(pixels)
         return upright(pixels, int(page.tags.valueof("Orientation", 1)))
 
 
 def _is_transparency(band: np.ndarray) -> bool:
-    """Writers call any fourth band alpha, near infrared included. Real alpha is mostly opaque or clear."""
-    return band.dtype.kind == "u" and np.isin(band, (0, np.iinfo(band.dtype).max)).mean() > 0.5
+    """Writers call any fourth band alpha, near infrared included. Real alpha is mostly opaque where not clear."""
+    return band.dtype.kind == "u" and 2 * (band == np.iinfo(band.dtype).max).sum() > (band > 0).sum()
 
 
 def _over_white(pixels: np.ndarray) -> np.ndarray:

@@ -53,7 +53,8 @@ class Loader:
                     return
                 with closing(run_ahead(stages.finish, cropped, depth=ahead)) as finished:
                     for batch in finished:
-                        for tensor in (*batch.views, batch.index, batch.labels, batch.boxes, batch.seeds, batch.asked):
+                        others = (x for x in vars(batch).values() if isinstance(x, Tensor))
+                        for tensor in (*batch.views, *others):
                             tensor.record_stream(torch.cuda.current_stream(self.device))
                         yield batch
         finally:

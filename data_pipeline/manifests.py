@@ -5,6 +5,7 @@ import pyarrow.compute as pc
 
 from untaught.data_pipeline.index import Container, IndexBuilder
 from untaught.data_pipeline.listing import EXTENSIONS, Advance
+from untaught.data_pipeline.stores import CREDENTIALS, refuse_credentials
 from untaught.data_pipeline.tables import Table
 
 PATHS = (
@@ -23,9 +24,9 @@ def _without_header(cells: list[str]) -> dict[str, int] | None:
 
 
 def label_names(labels: pa.Array) -> pa.Array:
-    """Class 3 is the same class where a spreadsheet or pandas has made it 3.0; and -1 is no class."""
+    """Class 3 is the same class where pandas has made it 3.0; and -1 is no class."""
     encoded = pc.dictionary_encode(labels.cast(pa.string()))
-    names = pc.replace_substring_regex(encoded.dictionary, r"^(-?\d+)[.,]0+$", r"\1")
+    names = pc.replace_substring_regex(encoded.dictionary, r"^(-?\d+)\.0+$", r"\1")
     return pc.if_else(pc.equal(names, "-1"), "", names).take(encoded.indices)
 
 
@@ -36,5 +37,8 @@ def tidy_paths(paths: pa.Array) -> pa.Array:
 def add_manifest(builder: IndexBuilder, location: str, advance: Advance) -> None:
     builder.begin(Container("files", location.rpartition("/")[0]))
     for columns in Table(location, {"path": PATHS, "label": LABELS}, ["path"], _without_header).complete_batches():
+        if len(urls := columns["path"].filter(pc.match_substring(columns["path"], "://"))):
+            for url in urls.filter(pc.match_substring_regex(urls, CREDENTIALS, ignore_case=True))[:1]:
+                refuse_credentials(url.as_py())
         builder.add(tidy_paths(columns["path"]), label_names(columns["label"]) if "label" in columns else None)
         advance(len(columns["path"]))

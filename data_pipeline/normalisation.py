@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from untaught.data_pipeline.settings import Settings
 from untaught.data_pipeline.views import Positive
 
-_NO_DATA = 1e30  # float rasters mark it with the largest number there is, or with NaN
+_NO_DATA = (-9999, -99999, -32767, -32768)  # as rasters mark their gaps, if not with NaN or the largest number
 
 
 class Normalisation(Settings):
@@ -39,27 +39,30 @@ class Normalisation(Settings):
         black, white = (0, 255) if pixels.dtype == np.uint8 else self._levels(pixels)
         black, white = np.float32(black), np.float32(white)
         scaled = (pixels.astype(np.float32) - black) / (white - black)
-        return np.where(np.abs(pixels) < _NO_DATA, scaled, np.float32(0)) if pixels.dtype.kind == "f" else scaled
+        return scaled if pixels.dtype.kind in "ub" else np.where(_real(pixels), scaled, np.float32(0))
 
     def _levels(self, pixels: np.ndarray) -> tuple:
         if self.black is None or self.white is None:
-            return levels_covering(
-                *(bounds(extremes(pixels)[side]) for side, bounds in enumerate((min, max))), pixels.dtype
-            )
+            lows, highs = extremes(pixels)
+            return levels_covering(lows.min(), highs.max(), pixels.dtype)
         return (self.black, self.white) if pixels.shape[2] == self.channels else (min(self.black), max(self.white))
+
+
+def _real(pixels: np.ndarray) -> np.ndarray:
+    return (np.abs(pixels) < np.float32(1e30)) & ~np.isin(pixels, _NO_DATA)
 
 
 def extremes(pixels: np.ndarray) -> np.ndarray:
     """[2, channels]: the lowest and highest real values; infinite for a channel that has none."""
-    if pixels.dtype.kind != "f":
+    if pixels.dtype.kind in "ub":
         return np.stack([pixels.min((0, 1)), pixels.max((0, 1))]).astype(np.float64)
-    real = np.abs(pixels) < _NO_DATA
+    real, pixels = _real(pixels), pixels.astype(np.float32)
     return np.stack([pixels.min((0, 1), initial=np.inf, where=real), pixels.max((0, 1), initial=-np.inf, where=real)])
 
 
 def levels_covering(low: float, high: float, dtype: np.dtype) -> tuple[float, float]:
     """Whole numbers from 0 get as many bits as they use, so that 12 bits in a 16-bit file keep their contrast."""
-    if dtype.kind != "f" and low >= 0:
+    if dtype.kind != "f" and 0 <= low <= high:
         return 0.0, 2.0 ** max(int(high).bit_length(), 8) - 1
     if low > high or (low >= 0 and 0.1 < high <= 1):
         return 0.0, 1.0

@@ -62,13 +62,13 @@ def open_picture(content: Any) -> Picture:
         return _within_limits(Picture(image.height, image.width, content, deep=deep, format=image.format or ""))
 
 
-def stored_pixels(picture: Picture, at_least: int | None = None) -> np.ndarray:
+def stored_pixels(picture: Picture, at_least: int | None = None, keep_alpha: bool = False) -> np.ndarray:
     """Upright, in the file's own type and channels. A JPEG may come smaller, down to sides of `at_least`."""
     if not isinstance(data := picture.content, bytes):
         return data
     with _blaming_the_file():
         if picture.deep and picture.format == "TIFF":
-            return Tiff(data).decode()
+            return Tiff(data).decode(keep_alpha)
         image = _open(data)
         if is_deep_png(data):
             return upright(decode_deep_png(data), image.getexif().get(ExifTags.Base.Orientation, 1))
@@ -79,12 +79,12 @@ def stored_pixels(picture: Picture, at_least: int | None = None) -> np.ndarray:
 
 def decode(picture: Picture, normalisation: Normalisation) -> Picture:
     """As RGB of uint8 for an executor, or if it is deep as float32 from 0 to 255, with the run's channels."""
-    pixels, channels = stored_pixels(picture), normalisation.channels
+    pixels, channels = stored_pixels(picture, keep_alpha=normalisation.channels in (2, 4)), normalisation.channels
     if pixels.shape[2] != channels and not {pixels.shape[2], channels} <= {1, 3}:
         raise BadFile(f"it has {pixels.shape[2]} channels, and the run has {channels}")
     if picture.deep:
         pixels = 255 * normalisation.scale(pixels)
-        pixels = pixels @ np.float32(LUMA)[:, None] if pixels.shape[2] > channels else pixels
+        pixels = pixels @ np.array(LUMA, np.float32)[:, None] if pixels.shape[2] > channels else pixels
     shape = (*pixels.shape[:2], channels if picture.deep else 3)
     content = np.array(np.broadcast_to(pixels, shape), order="C")
     return picture._replace(height=shape[0], width=shape[1], content=content, ordinary=False, ready=True)
@@ -121,7 +121,7 @@ def _from_object(image: Any) -> Picture:
             "width], an array [height, width, channels], a file's bytes or its path."
         )
     deep = pixels.dtype != np.uint8 or pixels.shape[2] not in (1, 3)
-    return _within_limits(Picture(*pixels.shape[:2], pixels, deep=deep, channels=pixels.shape[2]))
+    return _within_limits(Picture(pixels.shape[0], pixels.shape[1], pixels, deep=deep, channels=pixels.shape[2]))
 
 
 def _within_limits(picture: Picture) -> Picture:

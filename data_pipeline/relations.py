@@ -21,8 +21,8 @@ from untaught.data_pipeline.tables import Table
 _STEMS = ("", "id", "item", "image", "img", "path", "file", "filename", "itemid", "imageid", "imagepath", "product")
 _NUMBERED = [[stem + end for stem in _STEMS for end in ends] for ends in ("a1", "b2")]
 _PAIRS = {
-    "first": ("first", "left", "anchor", "source", "src", "from", "query", *_NUMBERED[0], "u", "x"),
-    "second": ("second", "right", "positive", "target", "dst", "to", "item", *_NUMBERED[1], "v", "y"),
+    "first": ("first", "left", "anchor", "source", "src", "from", "query", *_NUMBERED[0], "u"),
+    "second": ("second", "right", "positive", "target", "dst", "to", "item", *_NUMBERED[1], "v"),
     "similar": ("similar", "same", "label", "issimilar", "issame", "match", "ismatch"),
     "weight": ("weight", "count", "score", "similarity", "strength"),
     "dissimilar": ("dissimilar", "different"),

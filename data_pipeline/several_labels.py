@@ -20,6 +20,11 @@ def index_of_files(paths: list[str]) -> Index:
     return builder.finish()
 
 
+def _names_in(cell: str) -> list[str]:
+    """As in `a;b`, or in `['a', 'b']` as pandas writes a list."""
+    return list(filter(None, (name.strip(" '\"") for name in re.split("[;|,]", cell.strip("[]")))))
+
+
 def open_with_several_labels(
     source: str, role: str, limit: int | None, seed: int, classes: tuple[str, ...] | None = None
 ) -> tuple[Index, Tensor, tuple[str, ...]]:
@@ -35,7 +40,7 @@ def open_with_several_labels(
         index = index_of_files(list(labels))
     else:  # an image may have several rows, and a cell several names
         index, firsts = open_index(source), []
-        names = [[name for name in re.split(r"\s*[;|,]\s*", cell) if name] for cell in (*index.classes, "")]
+        names = [_names_in(cell) for cell in (*index.classes, "")]
         for row, (path, label) in enumerate(
             zip(index.locations(torch.arange(len(index))), index.labels.tolist(), strict=True)
         ):
@@ -43,8 +48,9 @@ def open_with_several_labels(
             labels.setdefault(path, {}).update(dict.fromkeys(names[label], 1))
         index = index.select(torch.tensor(firsts))
     present = tuple(sorted({name for own in labels.values() for name in own}))
-    if not present or set(present) - set(classes := classes or present):
-        unknown = ", ".join(sorted(set(present) - set(classes or ()))[:5])
+    classes = classes or present
+    if not present or set(present) - set(classes):
+        unknown = ", ".join(sorted(set(present) - set(classes))[:5])
         raise UserError(
             f"{source} has {f'classes that the training set lacks: {unknown}' if unknown else 'no labels'}."
         )

@@ -110,6 +110,8 @@ def _open_folder(source: str, advance: Advance) -> Index:
 def _open_listing(source: str, listing: Listing, advance: Advance) -> Index:
     images = list(filter(listing.is_image, listing.files))
     shards = [file for file in listing.files if file.lower().endswith(_SHARDS) and not file.endswith(PACK_INDEX)]
+    tars = {file[:-4] for file in shards if file.endswith(".tar")}  # img2dataset writes a table beside each
+    shards = [file for file in shards if file.removesuffix(".parquet") not in tars]
     # A stray archive among photographs is not data, and nor is a picture in the README of some shards.
     if len(shards) >= max(len(images), 1):
         return _open_shards(source, listing, shards, advance)
@@ -130,15 +132,15 @@ def _open_shards(source: str, listing: Listing, shards: list[str], advance: Adva
         sizes = [(file, mark.partition(":")[0]) for file, mark in zip(shards, versions.values(), strict=True)]
         if [(container.location, container.version) for container in index.containers] == sizes:
             return replace(index, containers=tuple(Container("tar", *shard) for shard in versions.items()))
-    if index := _recall(source, lambda saved: saved == key_of(versions)):
-        return index
+    if recalled := _recall(source, lambda saved: saved == key_of(versions)):
+        return recalled
     builder = IndexBuilder()
     pool = ThreadPoolExecutor(_SHARDS_AT_ONCE if is_remote(source) else 1)
     try:
-        for container, *columns in pool.map(read_shard, versions, versions.values()):
+        for container, paths, labels, spans in pool.map(read_shard, versions, versions.values()):
             builder.begin(container)
-            builder.add(*columns)
-            advance(len(columns[0]))
+            builder.add(paths, labels, spans)
+            advance(len(paths))
     finally:
         pool.shutdown(cancel_futures=True)
     return _remember(source, builder.finish(), key_of(versions))

@@ -1,15 +1,17 @@
 """Local paths and fsspec URLs behind the few calls that reading data needs."""
 
 import os
+import re
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import IO, Any, TypeVar
-from urllib.parse import urlsplit
 
-from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.errors import BadFile, UserError
 
 Result = TypeVar("Result")
 _PAUSES = (0.2, 1.0, 3.0, 10.0, 30.0)  # seconds between tries, on top of the store's own retries
+CREDENTIALS = r"://[^/]*:[^/]*@|https?://[^/]*@|[?&]([a-z-]*signature|sig|access_token)="
 _FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, UserError)
 
 
@@ -19,15 +21,22 @@ def is_remote(location: str | os.PathLike[str]) -> bool:
 
 def canonical(location: str | os.PathLike[str]) -> str:
     """Means the same in any working directory."""
-    if not is_remote(location):
-        return os.path.realpath(os.path.expanduser(location))
-    parts = urlsplit(str(location))
-    if parts.password or (parts.query and parts.scheme.startswith("http")):
+    if is_remote(location):
+        refuse_credentials(str(location))
+        return str(location).rstrip("/")
+    path = os.path.expanduser(location)
+    # A file may be a link into a store of blobs. Its own name and folder say what it is, and where its paths start.
+    folder, name = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), name) if os.path.isfile(path) else os.path.realpath(path)
+
+
+def refuse_credentials(url: str) -> None:
+    if re.search(CREDENTIALS, url, re.IGNORECASE):
+        host = re.sub(r"^.*://([^/]*@)?|[/?].*", "", url.partition("?")[0])
         raise UserError(
-            f"The address at {parts.hostname} has a password or a query, which would be saved with the run. "
+            f"An address at {host} has a password or a signature, which would be saved with the run. "
             "Give credentials through the store's own configuration or environment variables."
         )
-    return str(location).rstrip("/")
 
 
 def store_of(location: str) -> tuple[Any, str]:
@@ -40,9 +49,9 @@ def store_of(location: str) -> tuple[Any, str]:
         raise UserError(f"Cannot open {location}: {error}") from None
 
 
-def patiently(work: Callable[[], Result], location: str) -> Result:
+def patiently(work: Callable[[], Result], location: str, tries: int = 99) -> Result:
     """A store that does not answer says nothing about the file, so that ends in an error and never in a bad file."""
-    for pause in (*_PAUSES, None):
+    for pause in (*_PAUSES[: tries - 1], None):
         try:
             return work()
         except _FINAL:
@@ -56,7 +65,13 @@ def patiently(work: Callable[[], Result], location: str) -> Result:
 
 def download(location: str, start: int | None = None, end: int | None = None) -> bytes:
     store, name = store_of(location)
-    return patiently(lambda: store.cat_file(name, start=start, end=end), location)
+    read = partial(store.cat_file, name, start=start, end=end)
+    if start is not None or not location.startswith(("http://", "https://")):
+        return patiently(read, location)
+    try:  # in a crawl, dead and forbidden links are bad files like any other
+        return patiently(read, location, tries=2)
+    except UserError as error:
+        raise BadFile(str(error.__cause__)) from None
 
 
 def open_file(location: str, **remote_options: Any) -> IO[bytes]:

@@ -54,7 +54,9 @@ class Survey:
             return {}
         dtype, together = np.result_type(*{self.thumbnails[n].dtype for n in deep}), channels in (1, 3)
         low = np.min([self.ranges[n][0].min(keepdims=True) if together else self.ranges[n][0] for n in deep], 0)
-        high = np.max([self.ranges[n][1].max(keepdims=True) if together else self.ranges[n][1] for n in deep], 0)
+        highs = np.array([self.ranges[n][1].max(keepdims=True) if together else self.ranges[n][1] for n in deep])
+        usual = np.quantile(highs, 0.9, 0, method="lower")
+        high = np.where((highs > 4 * usual) & (usual > low), usual, highs).max(0)  # not a rare hot pixel
         pairs = [levels_covering(a, b, dtype) for a, b in zip(low, high, strict=True)] * (channels // len(low))
         return dict(zip(("black", "white"), zip(*pairs, strict=True), strict=True))
 

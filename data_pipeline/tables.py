@@ -97,6 +97,8 @@ class Table:
             raise UserError(f"Cannot read {self.location}: {error}") from None
 
     def _as_text(self, role: str, column: Any) -> Any:
+        if role == "label" and (pa.types.is_list(column.type) or pa.types.is_large_list(column.type)):
+            column = pc.binary_join(column.cast(pa.list_(pa.string())), ";")
         if pa.types.is_nested(column.type):
             raise UserError(f"{self.location}: the {role} column holds {column.type}, not one value for each row.")
         return pc.utf8_trim_whitespace(pc.fill_null(column.cast(pa.string()), ""))
@@ -156,16 +158,27 @@ class Table:
     def _header(self) -> tuple[int, str, list[str], dict[str, int]]:
         """The lines before the data, the separator, the header's cells if there is one, and the roles' places."""
         head = list(islice(self._lines(), _HEAD_LINES))
+        found, first = None, True
         for number, line in enumerate(head):
-            splits = {x: next(csv.reader([line], delimiter=x, skipinitialspace=True), []) for x in _SEPARATORS}
-            for separator, cells in sorted(splits.items(), key=lambda item: -len(item[1])):
-                if set(self.required) <= set(find_columns(cells, self.roles)):
-                    return number + 1, separator, cells, self._match(cells)
-            for separator, cells in sorted(splits.items(), key=lambda item: -len(item[1])):
-                if not any(earlier.strip(_SEPARATORS + " \r\n") for earlier in head[:number]) and (
-                    places := self.headless(cells)
-                ):
-                    return number, separator, [""] * len(cells), places
+            if not line.strip(_SEPARATORS + " \r\n"):
+                continue
+            splits = ((x, next(csv.reader([line], delimiter=x, skipinitialspace=True), [])) for x in _SEPARATORS)
+            ways = sorted(splits, key=lambda way: -len(way[1]))
+            if header := next(
+                (way for way in ways if set(self.required) <= set(find_columns(way[1], self.roles))), None
+            ):
+                found = (
+                    number + 1,
+                    *header,
+                    self._match(header[1]),
+                )  # unless the next line is one: then this is a title
+            elif found:
+                break
+            elif first and (data := next(((*way, at) for way in ways if (at := self.headless(way[1]))), None)):
+                return number, data[0], [""] * len(data[1]), data[2]
+            first = False
+        if found:
+            return found
         widest = max(
             ([cell.strip() for cell in line.split(x)] for line in head for x in _SEPARATORS), key=len, default=[]
         )
@@ -187,14 +200,13 @@ class Table:
                     stream,
                     pyarrow.csv.ReadOptions(skip_rows=skip, column_names=names, block_size=_BLOCK, use_threads=False),
                     pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
-                    pyarrow.csv.ConvertOptions(
-                        column_types=dict.fromkeys(names, pa.string()),
-                        include_columns=[str(n) for n in places.values()],
-                    ),
+                    pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
                 ):
                     columns = {role: batch[str(place)] for role, place in places.items()}
-                    if pc.any(_any(pc.starts_with(column, ' "') for column in columns.values())).as_py():
-                        break  # quotes after a space, which Arrow takes for text
+                    odd = [pc.starts_with(column, ' "') for column in columns.values()]  # Arrow takes these for text
+                    odd += [pc.match_substring(column, "\n") for column in batch.columns]  # perhaps an unclosed quote
+                    if pc.any(_any(iter(odd))).as_py():
+                        break
                     yield without_header(columns)
                     done += len(batch)
                 else:
@@ -208,8 +220,20 @@ class Table:
 
     def _rows(self, skip: int, separator: str, width: int) -> Iterator[tuple[int, list[str]]]:
         """Each with its line, and padded to the header's width."""
-        rows = csv.reader(islice(self._lines(), skip, None), delimiter=separator, skipinitialspace=True)
-        for cells in filter(None, rows):
+        rows = csv.reader(islice(self._lines(), skip, None), delimiter=separator, skipinitialspace=True, strict=True)
+
+        def whole_rows() -> Iterator[list[str]]:
+            start = 0
+            try:
+                for cells in rows:
+                    start = rows.line_num
+                    yield cells
+            except csv.Error as error:
+                raise UserError(
+                    f"{self.location}, line {skip + start + 1}, has a quote that does not close ({error})."
+                ) from None
+
+        for cells in filter(None, whole_rows()):
             if any(cell.strip() for cell in cells[width:]):
                 raise UserError(
                     f"{self.location}, line {skip + rows.line_num}, has {len(cells)} cells where the first row has "

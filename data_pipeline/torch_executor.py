@@ -15,6 +15,8 @@ from untaught.data_pipeline.views import View
 # pyproject.toml holds torchvision at releases that still have this decoder.
 warnings.filterwarnings("ignore", "The image decoding and encoding capabilities of TorchVision")
 
+_LONGEST_STRIP = 16  # in widths; resizing more only to crop it away could take gigabytes
+
 
 class TorchExecutor:
     def __init__(self, views: Sequence[View], device: torch.device, pool: ChunkedPool) -> None:
@@ -50,8 +52,14 @@ def _decode(pictures: Sequence[Picture], device: torch.device) -> list[Tensor]:
 
 
 def resized_crop(image: Tensor, box: list[int], view: View) -> Tensor:
+    if view.resizes_first and max(image.shape[1:]) < _LONGEST_STRIP * min(image.shape[1:]):
+        height, width, top, left = view.centre_window(*image.shape[1:])
+        return _resized(image, (height, width), view)[..., top : top + view.pixels, left : left + view.pixels]
     top, left, height, width = box
-    crop = image[None, :, top : top + height, left : left + width]
-    if crop.is_cuda and not crop.is_floating_point():  # only the CPU resizes uint8
-        return F.interpolate(crop.float(), view.pixels, mode=view.interpolation, antialias=True).clamp_(0, 255)
-    return F.interpolate(crop, view.pixels, mode=view.interpolation, antialias=True)
+    return _resized(image[:, top : top + height, left : left + width], (view.pixels, view.pixels), view)
+
+
+def _resized(image: Tensor, size: tuple[int, int], view: View) -> Tensor:
+    if image.is_cuda and not image.is_floating_point():  # only the CPU resizes uint8
+        return F.interpolate(image[None].float(), size, mode=view.interpolation, antialias=True).clamp_(0, 255)
+    return F.interpolate(image[None], size, mode=view.interpolation, antialias=True)

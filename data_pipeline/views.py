@@ -1,5 +1,6 @@
 """Declarative views: what is done to an image, without how."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
@@ -66,6 +67,17 @@ class View(Settings):
         """The side, once `resolve_views` has filled it in."""
         assert self.size is not None
         return self.size
+
+    @property
+    def resizes_first(self) -> bool:
+        """The standard evaluation resizes and then crops. The other order would shift it by part of a pixel."""
+        return self.crop is None and self.centre < 1
+
+    def centre_window(self, height: int, width: int) -> tuple[int, int, int, int]:
+        """The size that the image gets, and the view's top and left in that, with torchvision's rounding."""
+        short = math.floor(self.pixels / self.centre)
+        height, width = (int(short * side / min(height, width)) for side in (height, width))
+        return height, width, round((height - self.pixels) / 2), round((width - self.pixels) / 2)
 
     @property
     def cell_pixels(self) -> int:

@@ -362,7 +362,7 @@ def exiting_on_known_errors() -> Iterator[None]:
         yield
     except tuple(EXIT_STATUS) as error:
         print(error if isinstance(error, RunStopped) else f"error: {error}", file=sys.stderr)
-        sys.exit(next(status for kind in type(error).__mro__ if (status := EXIT_STATUS.get(kind))))
+        sys.exit(next(EXIT_STATUS[kind] for kind in type(error).__mro__ if kind in EXIT_STATUS))
 
 
 def main() -> None:

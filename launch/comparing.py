@@ -89,7 +89,9 @@ def run_comparison(
         if not (folder / _PLAN).exists() and any(not x.name.startswith(".") for x in folder.glob("*")):
             raise UserError(f"{folder} is not a comparison and not empty. Choose another --out.")
         trials = _plan(own, {**shared, "data": canonical_sources(shared["data"])}, folder)
-        write_text(folder / _PLAN, json.dumps({"format_version": 1, "trials": [trial.folder.name for trial in trials]}))
+        if (folder / _PLAN).exists() and (time := json.loads((folder / _PLAN).read_bytes())["time"]) != own.time:
+            raise UserError(f"{folder} holds a comparison with another budget (--time {time}). Choose another --out.")
+        write_text(folder / _PLAN, json.dumps({"format_version": 1, "time": own.time}))
         together, cpus = _room(launcher, shared, folder, len(trials))
 
         def run(trial: Trial) -> dict[str, Any]:
@@ -207,12 +209,12 @@ def _trial(launcher: Launcher, asked: dict[str, Any], folder: RunFolder, scored:
         step = statistics.median(later - earlier for earlier, later in pairwise(times[2:]))
         asked = {**asked, "max_steps": max(round(seconds(scored["time"]) / step), 1)}
     Pretraining(folder, merge(asked), launcher, quiet=True).run()
-    passed_on = {
+    passed_on: dict[str, Any] = {
         key: asked[key]
         for key in ("workers", "address", "cpus_per_worker", "device", "loader", "precision", "seed")
         if key in asked
     }
-    code = {key: {"name": asked[key]["name"]} for key in ("method", "backbone") if key in asked}
+    code: dict[str, Any] = {key: {"name": asked[key]["name"]} for key in ("method", "backbone") if key in asked}
     settings = Evaluation.parse(
         {
             **passed_on,

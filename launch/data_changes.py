@@ -10,16 +10,24 @@ from untaught.data_pipeline.index import Index
 
 def describe_changes(saved: Index, now: Index) -> str | None:
     size, digest = saved.whole or (len(saved), saved.digest)
-    if digest == now.digest:
-        return None
-    missing = ~torch.from_numpy(pc.is_in(_identities(saved), _identities(now)).to_numpy(zero_copy_only=False))
-    present = {container.location for container in now.containers if container.kind in ("tar", "parquet", "vectors")}
-    for number in saved.places_of(missing.nonzero()[:, 0])[:, 0].unique().tolist():
-        if (shard := saved.containers[number].location) in present:
+    versions = {container.location: container.version for container in now.containers}
+    touched = [c for c in saved.containers if versions.get(c.location, c.version) != c.version]
+    for container in touched:  # a copy has another time, but the same size and contents
+        if (
+            digest != now.digest
+            or container.version.partition(":")[0] != versions[container.location].partition(":")[0]
+        ):
             raise UserError(
-                f"{shard} has been rewritten since this run started, so its images are no longer where the run "
-                "has them. Restore it, or go on with the new data through --from and another --out."
+                f"{container.location} has been rewritten since this run started, so its items are no longer where the "
+                "run has them. Restore it, or go on with the new data through --from and another --out."
             )
+    if digest == now.digest:
+        return (
+            f"{touched[0].location} was copied or rewritten since this run started, at the same size."
+            if touched
+            else None
+        )
+    missing = ~torch.from_numpy(pc.is_in(_identities(saved), _identities(now)).to_numpy(zero_copy_only=False))
     removed = int(missing.sum())
     if saved.whole:
         change = f"There were {size:,} images and now are {len(now):,}; {removed:,} of this run's subset are gone"

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from untaught.core.storage import as_path, atomically
 from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.sources import canonical_sources, listed
 from untaught.data_pipeline.vectors import names_beside
 from untaught.launch.display import find_images, new_console
 from untaught.launch.inference import Inference, Runner, as_lists
@@ -34,10 +35,8 @@ def run_embedding(launcher: Launcher, asked: dict[str, Any], quiet: bool) -> dic
     if file.suffix.lower() not in (".parquet", ".npy"):
         raise UserError(f"--out {settings.out} must end in .parquet or .npy.")
     index = find_images(settings.data, console, with_labels=False).sample(settings.limit, settings.seed)
-    if str(file) in ([settings.data] if isinstance(settings.data, str) else settings.data) or (
-        file.exists() and not _ours(file)
-    ):
-        raise UserError(f"{file} exists, and is not an earlier result of `embed`. Choose another --out.")
+    if str(file) in listed(canonical_sources(settings.data)) or (file.exists() and not _ours(file)):
+        raise UserError(f"{file} is the input, or is not an earlier result of `embed`. Choose another --out.")
     parts = ((index.locations(rows), features.cpu()) for rows, features in runner.stream(index))
     count, width = (_write_npy if file.suffix.lower() == ".npy" else _write_parquet)(file, _grouped(parts))
     return {"out": str(file), "images": count, "width": width, "bad_files": runner.bad_files}

@@ -121,8 +121,8 @@ def _timm(encoder: Encoder, folder: Path, images: Tensor) -> tuple[Tensor, str]:
     architecture = name.partition(".")[0] if stock else f"untaught_{name.partition('.')[0]}"
     folder.mkdir()
     data = preprocessing(encoder)
-    levels = {key: data.pop(key) for key in ("black", "white") if key in data}
-    config = {"architecture": architecture, "num_classes": 0, "num_features": backbone.width, **levels}
+    levels: dict[str, Any] = {key: data.pop(key) for key in ("black", "white") if key in data}
+    config: dict[str, Any] = {"architecture": architecture, "num_classes": 0, "num_features": backbone.width, **levels}
     config |= {"model_args": arguments if stock else {}, "pretrained_cfg": {**data, "num_classes": 0}}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     save_file({key: x.contiguous() for key, x in backbone.model.state_dict().items()}, folder / "model.safetensors")
@@ -136,7 +136,16 @@ def _timm(encoder: Encoder, folder: Path, images: Tensor) -> tuple[Tensor, str]:
     (folder / "README.md").write_text(f"```python\nimport sys, timm\n{usage.replace('OUT', repr('.'))}\n```\n")
     with tempfile.NamedTemporaryFile() as scratch:  # in a process of its own, which leaves this one's registry alone
         torch.save(encoder.normalise(images), scratch.name)
-        command = [sys.executable, "-B", "-P", "-c", _TIMM_CHECK, folder, scratch.name, *[architecture] * (not stock)]
+        command = [
+            sys.executable,
+            "-B",
+            "-P",
+            "-c",
+            _TIMM_CHECK,
+            str(folder),
+            scratch.name,
+            *[architecture] * (not stock),
+        ]
         if (check := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise UserError(f"timm cannot load this export: {check.stderr.strip().splitlines()[-1]}")
         return torch.load(scratch.name), usage
@@ -157,12 +166,12 @@ def _torchvision(encoder: Encoder, file: Path, images: Tensor) -> tuple[Tensor, 
     torch.save(backbone.model.state_dict(), file)
     about = {**preprocessing(encoder), "usage": usage.replace("OUT", repr(file.name))}
     Path(f"{file}.json").write_text(json.dumps(about, indent=2))
-    names = {"torch": torch, "torchvision": torchvision, "OUT": file}
+    names: dict[str, Any] = {"torch": torch, "torchvision": torchvision, "OUT": file}
     try:
         exec(usage, names)  # the very lines that the user is given, made of numbers and a name of torchvision's
     except RuntimeError:
         raise refusal from None
-    return names["model"].eval()(encoder.normalise(images)), usage  # type: ignore[attr-defined]
+    return names["model"].eval()(encoder.normalise(images)), usage
 
 
 def _onnx(encoder: Encoder, file: Path, images: Tensor) -> tuple[Tensor, str]:

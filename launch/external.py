@@ -41,7 +41,7 @@ class ExternalLauncher:
         self._store = dist.PrefixStore(
             f"untaught-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_calls)}", store
         )
-        self._numbers = count()
+        self._numbers, self._groups = count(), count()
 
     @staticmethod
     def detect() -> "ExternalLauncher | None":
@@ -112,7 +112,9 @@ class ExternalLauncher:
         gpu = self._local_rank % max(torch.cuda.device_count(), 1)
         try:
             with library_output_to(assignment.folder, f"worker-{self.rank}"):
-                work(assignment, stop, self.rank, gpu, store=dist.PrefixStore("group", self._store))
+                work(
+                    assignment, stop, self.rank, gpu, store=dist.PrefixStore(f"group-{next(self._groups)}", self._store)
+                )
         except RuntimeError as error:
             if lost_touch(error):
                 raise WorkersLost(f"worker-{self.rank} lost touch with another, which has ended or hung.") from error

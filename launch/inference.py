@@ -82,18 +82,18 @@ class Runner:
 
     def features(self, index: Index) -> tuple[Tensor, Tensor]:
         """The rows that could be read, and their features on this process's device."""
-        rows, whole = [], None
+        rows, whole, at = torch.empty(len(index), dtype=torch.long), None, 0
         for own, features in self.stream(index):
             whole = torch.empty(len(index), features.shape[1], device=self.device) if whole is None else whole
-            whole[(at := sum(map(len, rows))) : at + len(own)] = features
-            rows.append(own)
-            rows = [torch.cat(rows)] if len(rows) > 64 else rows
+            rows[at : at + len(own)], whole[at : at + len(own)] = own, features
+            at += len(own)
         assert whole is not None
-        return torch.cat(rows), whole[: sum(map(len, rows))]
+        return rows[:at], whole[:at]
 
     def stream(self, index: Index, here: bool = False) -> Iterator[tuple[Tensor, Any]]:
         """Batches of rows in order, and their outputs. Bad files are left out, and said."""
-        settings, bad = self.settings, {}
+        settings = self.settings
+        bad: dict[int, str] = {}
         self.encoder.normalisation = levels_for(self.encoder, index)
         alone = here or (settings.workers == 1 and not settings.address and not settings.most_workers)
         with counting(self.console, "Embedding", len(index)) as advance:
@@ -134,7 +134,11 @@ class Runner:
             layout = settings.layout().but(workers=offer.workers, device=device, cpus_per_worker=cpus)
             with atomically(folder.index) as partial:
                 save_index(index, partial)
-            job = {"encoder": canonical_source(settings.encoder), "code": settings.code, "loader": settings.loader}
+            job: dict[str, Any] = {
+                "encoder": canonical_source(settings.encoder),
+                "code": settings.code,
+                "loader": settings.loader,
+            }
             job |= {
                 "precision": precision,
                 "size": self.encoder.image_size,
@@ -163,7 +167,8 @@ class Runner:
 
 def embed_share(folder: RunFolder, world: World) -> None:
     """What a worker does: a consecutive stretch of the images, into one file."""
-    job, index, bad = json.loads((folder.path / _JOB).read_bytes()), load_index(folder.index.open("rb")), {}
+    job, index = json.loads((folder.path / _JOB).read_bytes()), load_index(folder.index.open("rb"))
+    bad: dict[int, str] = {}
     encoder = load_encoder(job["encoder"], **job["code"])
     encoder.view, encoder.normalisation = encoder.view.but(size=job["size"]), Normalisation.parse(job["levels"])
     rows = torch.arange(len(index)).tensor_split(world.size)[world.rank]

@@ -35,7 +35,7 @@ def run_inspection(settings: Inspection, quiet: bool) -> dict[str, Any]:
     bad: dict[int, str] = {}
 
     def examine(rows: Tensor) -> list[tuple[str, ...]]:
-        found = []
+        found: list[tuple[str, ...]] = []
         fetcher.read_ahead(rows)
         for row in rows.tolist():
             try:

@@ -67,7 +67,7 @@ def every_parameter(case: Case) -> str | None:
     table = trainer.engine.optimizer.table
     unreached = dict(zip(table.parameters, table.names, strict=True))
     for p in table.parameters:
-        p.register_post_accumulate_grad_hook(lambda p: unreached.pop(p, None) and None)  # type: ignore[arg-type]
+        p.register_post_accumulate_grad_hook(lambda p: unreached.pop(p, None) and None)
     with closing(trainer.steps()) as steps:
         if any(not unreached for _ in steps):
             return None

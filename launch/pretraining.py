@@ -20,6 +20,7 @@ from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.index import Index
 from untaught.data_pipeline.index_files import save_index
 from untaught.data_pipeline.sources import listed
+from untaught.data_pipeline.survey import survey
 from untaught.launch.data_changes import describe_changes
 from untaught.launch.detach import DETACHED
 from untaught.launch.dispatch import require
@@ -86,6 +87,10 @@ class Pretraining:
     def _open_val(self) -> Index:
         val = find_images(self.config.val or "", self.console).sample(_MOST_VAL, seed=0)
         require_labels(val)
+        if not val.holds_vectors:  # or unreadable ones would end the run at its first validation
+            survey(val).normalisation(self.config.channels)
+        if val.holds_vectors != self.index.holds_vectors:
+            raise UserError("--val must hold what DATA does: images, or feature vectors.")
         if len(val) < 2:
             raise UserError("--val needs at least 2 images.")
         return val

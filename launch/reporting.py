@@ -73,6 +73,7 @@ def run_report(settings: Report, quiet: bool) -> dict[str, Any]:
             config,
             find_images(settings.data, console) if settings.data else folder.read_index(),
             runner,
+            not settings.data,
         )
     except UserError as error:
         if settings.data:
@@ -100,7 +101,7 @@ def _thumbnails(pixels: Tensor) -> list[str]:
     return [_inline_picture(as_picture(x)) for x in small]
 
 
-def _from_images(config: RunConfig, whole: Index, runner: Runner) -> dict[str, Any]:
+def _from_images(config: RunConfig, whole: Index, runner: Runner, own_images: bool) -> dict[str, Any]:
     index, encoder = whole.sample(runner.settings.limit, 0), runner.encoder
     rows, features = runner.features(index)
     index, features = index.select(rows), unit_rows(features.cpu())
@@ -126,7 +127,7 @@ def _from_images(config: RunConfig, whole: Index, runner: Runner) -> dict[str, A
         runner.settings.code[key] == name or not names_a_file(name)
         for key, name in (("method", config.method.name), ("backbone", config.backbone.name))
     )
-    if trusted and not runner.settings.data:
+    if trusted and own_images:
         page["views"] = _inline_picture(draw_views(config, whole, 3))
     return page
 

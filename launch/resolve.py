@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from rich.console import Console
 from timm.models.vision_transformer import VisionTransformer
 
 from untaught.core.architectures import examine, is_plugin
+from untaught.core.backbones import Backbones, BackboneSettings
 from untaught.core.checkpoint import saved_steps
 from untaught.core.config import LAYOUT, OPERATIONAL, RunConfig
 from untaught.core.encoder_file import canonical_source
@@ -34,6 +36,7 @@ from untaught.launch.origin import check_origin, open_origin, split_origin
 from untaught.launch.overrides import NAMED, merge
 
 DEFAULT_METHOD = "simclr"
+_PRETRAINED_LR_SCALE = 0.1  # the recipes' rates are for random weights, and would wipe out good ones
 
 Find = Callable[[RunConfig], Index]
 
@@ -110,9 +113,7 @@ def _resolve(
     if is_plugin(config.backbone.name):
         config = config.but(backbone_source=source_digest(BACKBONES.load(config.backbone.name)))
     started = origin or (saved is not None and saved_steps(folder))  # then --init's weights need not exist any more
-    findings = rehearse(
-        config.but(init=None) if started else config, index, defaults.get("views", {}), asked.get("views", {})
-    )
+    findings = rehearse(config, index, defaults.get("views", {}), asked.get("views", {}), init=not started)
     if findings.items > 1 and saved is None and not origin and "batch_size" not in asked:
         workers = 1 if config.most_workers else config.workers
         config = config.but(
@@ -221,9 +222,16 @@ def _new_run(asked: dict[str, Any], find: Find) -> tuple[dict[str, Any], Index]:
     image_size = draft.image_size if "image_size" in asked else _image_size(sample.side, draft.image_size)
     defaults = _recipe(name, method, small=image_size <= SMALL_IMAGE_SIZE)
     defaults = merge(defaults, pretrained, _for_these_pixels(sample, pretrained, asked), {"shuffle": _shuffle(index)})
-    if method.recipe.vit and issubclass(examine(merge(defaults, asked)["backbone"]["name"])[0], VisionTransformer):
+    backbone = BackboneSettings.parse(merge(defaults, asked)["backbone"], "backbone.")
+    if issubclass(examine(backbone.name)[0], VisionTransformer):
         defaults = merge(defaults, method.recipe.vit)
+        if "image_size" not in asked:
+            with torch.device("meta"):
+                patch = Backbones(backbone, image_size)().patch_size
+            image_size = -(-image_size // patch) * patch
     _follow_optimizer(defaults, asked)
+    if draft.init and method.family != "evaluation":
+        defaults["optimizer"]["lr"] = float(f"{_PRETRAINED_LR_SCALE * defaults['optimizer']['lr']:.3g}")
     batch_size = _batch_size(defaults["batch_size"], len(index), 1 if draft.most_workers else draft.workers)
     return merge(defaults, {"image_size": image_size, "batch_size": batch_size}), index
 

@@ -57,7 +57,10 @@ def _embedded(index: Index, runner: Runner) -> tuple[Index, Tensor]:
 
 
 def _refuse_overlap(gallery: Index, queries: Index) -> None:
-    both = set.intersection(*(set(index.locations(torch.arange(len(index)))) for index in (gallery, queries)))
+    if gallery.holds_vectors:  # whose ids may be mere row numbers
+        both = {container.location for container in set(gallery.containers) & set(queries.containers)}
+    else:
+        both = set.intersection(*(set(index.locations(torch.arange(len(index)))) for index in (gallery, queries)))
     if both:
         raise UserError(f"{min(both)} is in --train and in --test, so it would find itself. Give --test alone.")
 

@@ -44,7 +44,7 @@ def smooth(model: nn.Module) -> None:
     """GELU for every ReLU. One unit that rounding puts on the other side of zero moves a gradient by 1e-3."""
     for layer in model.modules():
         if isinstance(layer, nn.ReLU):
-            layer.forward = F.gelu  # type: ignore[method-assign, assignment]
+            layer.forward = F.gelu  # type: ignore[method-assign]
 
 
 def gradients(trainer: Trainer, steps: int) -> list[Tensors]:

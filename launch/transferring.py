@@ -18,12 +18,13 @@ from untaught.core.evaluation.dense import mean_iou
 from untaught.core.evaluation.features import labels_by_name
 from untaught.core.run_folder import RunFolder
 from untaught.core.storage import as_path, write_text
-from untaught.data_pipeline.annotations import IGNORED, Annotations, label_map, read_annotations
+from untaught.data_pipeline.annotations import IGNORED, Annotations, check_orientation, label_map, read_annotations
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.randomness import permutation
 from untaught.data_pipeline.several_labels import index_of_files
 from untaught.data_pipeline.stores import canonical
 from untaught.data_pipeline.views import WHOLE
+from untaught.launch.display import new_console
 from untaught.launch.evaluating import Evaluation, Result, accuracies, counts
 from untaught.launch.inference import Runner
 from untaught.launch.overrides import merge
@@ -93,6 +94,10 @@ def _read(settings: Evaluation, label_maps: bool) -> tuple[Annotations, Annotati
     train, test = (read_annotations(canonical(getattr(settings, role)), role, label_maps) for role in ("train", "test"))
     if label_maps and not all(x.format == "maps" or x.has_masks for x in (train, test)):
         raise UserError("evaluate segment needs masks, and these annotations have objects without one.")
+    if shared := len({image.path for image in train.images} & {image.path for image in test.images}):
+        new_console().print(f"{shared:,} test images are also training images, so the score will flatter.")
+    for image in train.images + test.images:
+        check_orientation(image)
     rows = permutation(len(test.images), settings.seed, "subset")[: settings.limit].sort().values
     return train, Annotations(test.format, [test.images[row] for row in rows], test.classes).with_classes(train.classes)
 

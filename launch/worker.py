@@ -62,6 +62,7 @@ def work(assignment: Assignment, stop: threading.Event, rank: int = 0, gpu: int 
             from untaught.launch.inference import embed_share
 
             embed_share(folder, world)
+            world.any(False)  # under torchrun or srun, the first worker goes on to read the others' files
             return
         config = RunConfig.parse(folder.read_config() or {})
         with tuned_process(world.device, config.precision, assignment.parameters), listening(stop, folder):

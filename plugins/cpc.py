@@ -62,7 +62,7 @@ class PatchMean(nn.Module):
         x = F.interpolate(x, self.view.pixels, mode="bilinear")
         if self.view.greyscale == 1:  # it has never seen colour
             x = x.mean(1, keepdim=True).expand_as(x)
-        patches = cut_patches(x, self.view.grid, self.view.cell_pixels)
+        patches = cut_patches(x, self.view.grid, self.view.cell_pixels, self.view.side, x.new_full((1, 1, 2), 0.5))
         return self.backbone(patches.flatten(0, 1)).unflatten(0, (-1, patches.shape[1])).mean(1)
 
 

@@ -1,5 +1,8 @@
 """DeepCluster (Caron et al., 2018): k-means labels the images before each epoch, and the network learns the labels."""
 
+import math
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveInt
@@ -45,6 +48,7 @@ class DeepCluster(Method):
         sobel: bool = True
         pca_dim: PositiveInt = 256
         iterations: PositiveInt = 20
+        fewest_steps: PositiveInt = 10  # between clusterings, or on tiny data the new head would never learn
 
     family = "clustering"
     separable = True
@@ -68,14 +72,15 @@ class DeepCluster(Method):
 
     def __init__(self, config: Config, backbone: Backbones, data: Data) -> None:
         super().__init__(config, backbone, data)
-        self.network = OnEdges(backbone) if config.sobel else backbone()
+        self.network: Any = OnEdges(backbone) if config.sobel else backbone()
         self.clusters = min(config.clusters, max(data.size // 8, 2))
-        self.head = SmallLinear(getattr(self.network, "backbone", self.network).width, self.clusters)
+        self.head = SmallLinear((self.network.backbone if config.sobel else self.network).width, self.clusters)
         self.register_buffer("labels", torch.zeros(data.size, dtype=torch.long))
         self.register_buffer("stability", torch.tensor(0.0))
 
     def refresh_due(self, clock: Clock) -> bool:
-        return clock.opens_epoch
+        epochs = math.ceil(self.config.fewest_steps * clock.batch_size / clock.epoch_size)
+        return clock.opens_epoch and -(-clock.index * clock.batch_size // clock.epoch_size) % epochs == 0
 
     def refresh(self, step: Step, scan: Scan) -> None:
         centre = View(crop=None, centre=0.875, flip=0)

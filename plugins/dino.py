@@ -83,17 +83,29 @@ class DINO(Method):
         epochs=100,
         backbone="vit_small_patch16_224",
         optimizer=Optimizer(
-            name="adamw", lr=5e-4, final_lr=1e-6, weight_decay=0.04, final_weight_decay=0.4, clip_norm=3,
+            name="adamw",
+            lr=5e-4,
+            final_lr=1e-6,
+            weight_decay=0.04,
+            final_weight_decay=0.4,
+            clip_norm=3,
             clip_each_tensor=True,
         ),
         small={
             "backbone": "vit_tiny_patch16_224",
             "batch_size": 128,
             "optimizer": {"lr": 6e-3},
-            "method": {"prototypes": 256, "hidden": 512, "dim": 32, "momentum": 0.9, "head_norm": True},
+            "method": {
+                "prototypes": 256,
+                "hidden": 512,
+                "dim": 32,
+                "momentum": 0.9,
+                "head_norm": True,
+                "centring": "sinkhorn",
+            },
             "views": {"blur": 0, "local": {"count": 0, "crop": (0.15, 0.4)}},
         },
-    )  # fmt: skip
+    )
     needs_vit, local_crops, local_area = False, 8, 0.4
 
     centre: Tensor

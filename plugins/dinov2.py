@@ -30,7 +30,7 @@ class DINOv2(IBOT):
             "epochs": 100,
             "backbone": "vit_small_patch14_dinov2",
             "optimizer": {"lr": 2e-3, "lr_scaling": "sqrt", "clip_each_tensor": False},
-            "small": {"optimizer": {"lr": 8e-4}, "method": {"drop_path": 0.1, "centring": "sinkhorn"}},
+            "small": {"optimizer": {"lr": 8e-4}, "method": {"drop_path": 0.1}},
         }
     )
     local_crops, local_area, centre_on_all_patches = 8, 0.32, False

@@ -53,7 +53,8 @@ class MAE(Method):
                 nn.init.xavier_uniform_(layer.weight.view(len(layer.weight), -1))
             if isinstance(layer, nn.Linear) and layer.bias is not None:
                 nn.init.zeros_(layer.bias)
-        nn.init.normal_(vit.cls_token, std=0.02)
+        if vit.cls_token is not None:
+            nn.init.normal_(vit.cls_token, std=0.02)
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         (images,), p = batch.views, self.backbone.patch_size

@@ -28,11 +28,12 @@ class Health(Monitor):
         self._since: int | None = None  # a resumed run gets its patience anew
 
     def observe(self, seen: Observation) -> Verdict | None:
-        parts = {"": seen.features, "embedding_": seen.embeddings}
-        parts = {prefix: x for prefix, x in parts.items() if x is not None and len(x) > 1 and x.isfinite().all()}
+        given = {"": seen.features, "embedding_": seen.embeddings}
+        parts = {prefix: x for prefix, x in given.items() if x is not None and len(x) > 1 and x.isfinite().all()}
         if not parts:
             return None
-        metrics, signs = {}, []
+        metrics: dict[str, float] = {}
+        signs = []
         for prefix, x in parts.items():
             own = {"spread": spread(x), "rankme": rankme(x)}
             metrics |= {prefix + name: value for name, value in own.items()}

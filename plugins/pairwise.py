@@ -41,16 +41,16 @@ class Pairwise(Method):
         self.network, self.kinship = Embedder(backbone, config.dim), Kinship(data)
 
     def order(self, epoch: int) -> Tensor:
-        """The similar pairs, and the listed dissimilar ones; or, if none is listed, as many drawn at random."""
+        """The similar pairs and the listed dissimilar ones, with random strangers until those are as many."""
         similar, rng, listed = self.kinship.groups(epoch, 2), self.data.rng("dissimilar", epoch), self.data.relations
-        if listed is not None and (unlike := (listed.strengths == 0) & (listed.first < listed.second)).any():
+        dissimilar = similar[:0]
+        if listed is not None:
+            unlike = (listed.strengths == 0) & ((listed.first < listed.second) | (not listed.mutual))
             dissimilar = torch.stack([listed.first[unlike], listed.second[unlike]], 1)
-        else:
-            others = self.kinship.strangers(
-                similar[:, 0], torch.randint(self.data.size, (len(similar), 8), generator=rng)
-            )
-            dissimilar = torch.stack([similar[:, 0], others], 1)
-        return torch.cat([similar, dissimilar])[torch.randperm(len(similar) + len(dissimilar), generator=rng)]
+        anchors = similar[len(dissimilar) :, 0]
+        others = self.kinship.strangers(anchors, torch.randint(self.data.size, (len(anchors), 8), generator=rng))
+        pairs = torch.cat([similar, dissimilar, torch.stack([anchors, others], 1)])
+        return pairs[torch.randperm(len(pairs), generator=rng)]
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         return {"z": self.network(batch.views[0]), "i": batch.index, "intact": batch.intact.all(1)}

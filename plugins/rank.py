@@ -4,6 +4,7 @@ s are the scores and y the grades, [b, L], of which `real` marks those that are 
 """
 
 import math
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -49,14 +50,15 @@ def listmle(s: Tensor, y: Tensor, real: Tensor) -> Tensor:
 
 def approx_ndcg(s: Tensor, y: Tensor, real: Tensor) -> Tensor:
     ranks = 0.5 + ((s[:, None] - s[:, :, None]).sigmoid() * real[:, None]).sum(2)  # the item itself adds the other half
-    gains, places = (y.exp2() - 1) * real, torch.arange(2, y.shape[1] + 2, device=y.device)
+    top = (y * real).amax(1, keepdim=True)  # scaling by it changes no ratio, and nothing overflows
+    gains, places = ((y * real - top).exp2() - (-top).exp2()), torch.arange(2, y.shape[1] + 2, device=y.device)
     ideal = (gains.sort(1, descending=True).values / places.log2()).sum(1)
     return -(gains / (1 + ranks).log2()).sum(1) / ideal.clamp(min=1e-12)
 
 
-LIST_LOSSES = {
-    "hinge": lambda *lists: pairwise(*lists, penalty=lambda gap: F.relu(1 - gap)),
-    "ranknet": lambda *lists: pairwise(*lists, penalty=lambda gap: F.softplus(-gap)),
+LIST_LOSSES: dict[str, Any] = {
+    "hinge": partial(pairwise, penalty=lambda gap: F.relu(1 - gap)),
+    "ranknet": partial(pairwise, penalty=lambda gap: F.softplus(-gap)),
     "listnet": listnet,
     "listmle": listmle,
     "approx-ndcg": approx_ndcg,

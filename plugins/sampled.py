@@ -48,6 +48,7 @@ class SampledSoftmax(Method):
     views = (View(crop=(0.35, 1)),)
 
     labels: Tensor
+    kindred: Tensor
     chances: Tensor
     totals: Tensor
 
@@ -58,10 +59,14 @@ class SampledSoftmax(Method):
             labels = data.labels if data.relations is None else self.kinship.hierarchy(config.level)[-1]
             self._known = (labels >= 0).nonzero()[:, 0]
             weights = labels[self._known].bincount(minlength=1).double() ** config.power
+            # Item · classes + class, for each class that holds a neighbour of the item.
+            first, second = (self._known[:0],) * 2 if data.relations is None else self.kinship.edges()[:2]
+            kindred = (first * len(weights) + labels[second]).unique()
         self.classes = nn.Embedding(len(weights), config.dim)
         nn.init.normal_(self.classes.weight, std=0.01)
         for name, x in (
             ("labels", labels),
+            ("kindred", kindred),
             ("chances", weights / weights.sum()),
             ("totals", weights.cumsum(0) / weights.sum()),
         ):
@@ -74,10 +79,10 @@ class SampledSoftmax(Method):
         return rows[torch.isin(rows, self._known)] if len(self._known) < len(rows) else rows
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        return {"z": self.network(batch.views[0]), "labels": self.labels[batch.index]}
+        return {"z": self.network(batch.views[0]), "labels": self.labels[batch.index], "i": batch.index}
 
     def logits(self, out: dict[str, Tensor], step: Step) -> tuple[Tensor, Tensor]:
-        """Scores less log Q: of the true classes [b], and of the draws [b, samples], with -inf for a true one."""
+        """Scores less log Q: of the true classes [b], and of the draws [b, samples], with -inf for a kindred one."""
         z, true, count = (
             out["z"] / self.config.temperature,
             out["labels"].clamp(min=0),
@@ -88,9 +93,11 @@ class SampledSoftmax(Method):
         wanted = torch.cat([true, drawn])
         own, others = F.normalize(self.classes(wanted)).split([len(z), count])
         own_log_q, log_q = (count * self.chances[wanted]).log().to(z.dtype).split([len(z), count])
-        return (z * own).sum(1) - own_log_q, torch.addmm(-log_q, z, others.T).masked_fill(
-            true[:, None] == drawn, -torch.inf
-        )
+        barred = true[:, None] == drawn
+        if self.data.relations is not None:
+            asked = out["i"][:, None] * len(self.totals) + drawn
+            barred |= self.kindred[torch.searchsorted(self.kindred, asked).clamp(max=len(self.kindred) - 1)] == asked
+        return (z * own).sum(1) - own_log_q, torch.addmm(-log_q, z, others.T).masked_fill(barred, -torch.inf)
 
     def loss(self, out: dict[str, Tensor], step: Step) -> Tensor:
         true, drawn = self.logits(out, step)

@@ -50,8 +50,8 @@ class SeLa(Method):
             "backbone": "resnet18",
             "batch_size": 128,
             "optimizer": {"lr": 0.3, "schedule": "cosine"},
-            "method": {"clusters": 128, "heads": 4},
-            "views": {"crop": (0.3, 1)},
+            "method": {"clusters": 32, "heads": 8, "sharpness": 10},
+            "views": {"crop": (0.3, 1), "hue": 0.1},
         },
     )
     views = (View(jitter=1, hue=0.4, greyscale=0.2),)

@@ -1,5 +1,6 @@
 """The stacked autoencoder (Vincent et al., 2010): one stage at a time learns to denoise its input, then all do."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch.nn.functional as F
@@ -32,19 +33,23 @@ class Stacked(Denoising):
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         if (number := self.phase(step)) == len(self.stages):
             return super().embed(batch, step)
-        (x,), below, codes = batch.views, [], []
+        (x,), below = batch.views, []
+        codes: list[Tensor] = []
 
-        def swap_in_noise(layer: nn.Module, inputs: Any, clean: Tensor) -> Tensor:
+        def swap_in_noise(clean: Tensor) -> Tensor:
             below.append(self.backbone.as_grid(clean.detach(), x).permute(0, 3, 1, 2))
             return self.corrupt(clean.detach(), batch)
 
-        hooks = [self.stages[number].last.register_forward_hook(lambda layer, inputs, code: codes.append(code))]
-        hooks += [self.stages[number - 1].last.register_forward_hook(swap_in_noise)] if number else []
-        self.backbone(x if number else self.corrupt(x, batch))
-        for hook in hooks:
-            hook.remove()
+        stages, backbone = self.stages, self.backbone
+        with (
+            backbone.watch(stages[number], codes.append),
+            backbone.watch(stages[number - 1], swap_in_noise) if number else nullcontext(),
+        ):
+            backbone(x if number else self.corrupt(x, batch))
         clean, code = below[0] if number else x, self.backbone.as_grid(codes[0], x).permute(0, 3, 1, 2)
-        drawn = F.adaptive_avg_pool2d(self.stage_decoders[number](code), clean.shape[2:])  # a small stem strides less
+        drawn = F.adaptive_avg_pool2d(
+            self.stage_decoders[number](code), (clean.shape[2], clean.shape[3])
+        )  # a small stem strides less
         return {"error": (drawn - clean.float()).square().sum((1, 2, 3))}
 
     def rules(self) -> list[Rule]:

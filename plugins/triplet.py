@@ -1,6 +1,6 @@
 """Triplet losses: an anchor lies nearer to its positive than to a negative, by a margin.
 
-b is this worker's examples, each of k items that belong together. All other items of the global batch are candidates.
+Items that belong together follow each other in the order, so a batch has P groups of K. Mining spans the global batch.
 """
 
 from typing import Literal
@@ -32,7 +32,7 @@ class Triplet(Method):
     class Config(Settings):
         margin: float = Field(0.2, gt=0, le=4)  # on squared distances
         mining: Literal["random", "hard", "hardest", "semi-hard", "nearest-semi-hard", "all"] = "semi-hard"
-        group: int = Field(40, ge=2)  # K: the items of one label in an example, or as many as the usual label has
+        group: int = Field(40, ge=2)  # K: the items of one label in a row, or as many as the usual label has
         dim: PositiveInt = 128
 
     family = "metric learning"
@@ -44,7 +44,13 @@ class Triplet(Method):
         epochs=100,
         batch_size=1800,
         optimizer=Optimizer(name="adagrad", lr=0.05, lr_scaling="none", warmup_epochs=1),
-        small={"backbone": "resnet18", "batch_size": 256, "method": {"group": 8}, "views": {"crop": (0.6, 1)}},
+        small={
+            "backbone": "resnet18",
+            "batch_size": 128,
+            "optimizer": {"name": "adamw", "lr": 2e-3, "warmup_epochs": 5},
+            "method": {"group": 8},
+            "views": {"crop": (0.75, 1)},
+        },
         vectors={"batch_size": 512, "method": {"group": 4}, "optimizer": {"name": "adamw", "lr": 1e-3}},
     )
     views = (View(crop=(0.35, 1)),)
@@ -54,27 +60,25 @@ class Triplet(Method):
         self.network, self.kinship = Embedder(backbone, config.dim), Kinship(data)
 
     def order(self, epoch: int) -> Tensor:
-        return self.kinship.groups(epoch, self.config.group)
+        return self.kinship.groups(epoch, self.config.group).flatten()
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         return {
             "z": self.network(batch.views[0]),
             "i": batch.index,
-            "draws": batch.uniform("negative", batch.index.shape[1]),
+            "draws": batch.uniform("negative"),
         }
 
     def loss(self, out: dict[str, Tensor], step: Step) -> Loss:
         """Equation 3, as a mean over the triplets that are not yet satisfied; 0 if there is none."""
-        own, everyone = out["i"].flatten(), step.gather(out["i"]).flatten()
+        own, everyone = out["i"], step.gather(out["i"])
 
         def related(rows: slice) -> tuple[Tensor, Tensor]:
             known = self.kinship.related(own[rows, None], everyone)
             return known & (own[rows, None] != everyone), known
 
         z, c = out["z"], self.config
-        sums = mined_triplets(
-            z.flatten(0, 1), step.gather(z).flatten(0, 1), related, c.margin, c.mining, out["draws"].flatten()
-        )
+        sums = mined_triplets(z, step.gather(z), related, c.margin, c.mining, out["draws"])
         total, active, possible = map(step.sum, sums)
         metrics = {"active_triplets": active, "active_share": active / possible.clamp(min=1)}
         return Loss(total / active.clamp(min=1).to(total.dtype), metrics)
@@ -98,7 +102,7 @@ class CDML(Triplet):
         """Anchor, positive, and a negative that mining may then replace by a better one."""
         pairs = self.kinship.groups(epoch, 2)
         candidates = self.candidates(pairs[:, 0], self.data.rng("negatives", epoch))
-        return torch.cat([pairs, self.kinship.strangers(pairs[:, 0], candidates)[:, None]], 1)
+        return torch.cat([pairs, self.kinship.strangers(pairs[:, 0], candidates)[:, None]], 1).flatten()
 
     def candidates(self, anchors: Tensor, rng: torch.Generator) -> Tensor:
         return torch.randint(self.data.size, (len(anchors), 4), generator=rng)

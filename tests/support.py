@@ -41,7 +41,7 @@ METHODS = {
     "byol": {"method": {"name": "byol", "hidden": 32, "dim": 8}},
     "mocov2": {"method": {"name": "mocov2", "hidden": 32, "dim": 8, "queue": 40, "norm_group": 4}},
     "dino": {
-        "method": {"name": "dino", "hidden": 32, "dim": 8, "prototypes": 16},
+        "method": {"name": "dino", "hidden": 32, "dim": 8, "prototypes": 16, "centring": "average"},
         "backbone": TINY_VIT,
         "views.local.count": 2,
     },
@@ -53,7 +53,11 @@ METHODS = {
         "method.centring": "sinkhorn",
         "method.shared_head": False,
     },
-    "deepcluster": {"method": {"name": "deepcluster", "pca_dim": 4}, "limit": 40, "optimizer.lr": 0.01},
+    "deepcluster": {
+        "method": {"name": "deepcluster", "pca_dim": 4, "fewest_steps": 1},
+        "limit": 40,
+        "optimizer.lr": 0.01,
+    },
     "cmc": {"method": {"name": "cmc", "dim": 8, "negatives": 20}},
 }
 

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from support import train
 
-from untaught.core import UserError
+from untaught.core import UserError, load_encoder
 from untaught.core.evaluation.average_precision import coco_precisions, voc_precisions
 from untaught.core.evaluation.dense import _follow, boxes_in_view, mean_iou
 from untaught.data_pipeline.annotations import Annotated, Annotations, Object, instance_mask, read_annotations
@@ -106,6 +106,23 @@ def test_a_vit_gets_mask_ap(encoders, squares):
 @pytest.mark.parametrize(("encoder", "data"), [("simclr", ""), ("mae", "coco.json")])
 def test_a_segmenter_learns(encoders, squares, encoder, data):
     assert run("segment", encoders[encoder], squares / data, 50)["miou"] > 60
+
+
+def test_boxes_are_not_rounded_to_bf16(encoders, squares, tmp_path):
+    run(
+        "detect",
+        encoders["simclr"],
+        squares,
+        1,
+        out=str(tmp_path / "run"),
+        limit=4,
+        **{"method.regions": 8, "optimizer.lr": 0},
+    )
+    detector = load_encoder(tmp_path / "run")
+    detector.network.roi_heads.score_thresh = 0
+    with torch.autocast("cpu", torch.bfloat16):
+        (found,) = detector(torch.rand(1, 3, 64, 64))
+    assert not found["boxes"].equal(found["boxes"].bfloat16().float())
 
 
 def test_voc_as_multilabel_and_what_is_refused(encoders, squares):

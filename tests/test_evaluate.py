@@ -1,4 +1,6 @@
+import os
 import shutil
+import sys
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -10,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from support import assert_identical, custom, train
+from support import assert_identical, custom, run, train, without_network
 
 from untaught.core import UserError, load_encoder
 from untaught.core.evaluation import features as features_module
@@ -148,6 +150,8 @@ def test_embed_gives_each_readable_image_its_path_and_features(images, trained, 
 
 def test_embed_overwrites_only_its_own(images, trained, tmp_path):
     np.save(tmp_path / "mine.npy", [1])
+    with pytest.raises(UserError, match="is the input"):
+        embed(trained, os.path.relpath(embed(trained, images, out=tmp_path / "a.npy")["out"]), out=tmp_path / "a.npy")
     with pytest.raises(UserError, match="not an earlier result"):
         embed(trained, images, out=tmp_path / "mine.npy")
 
@@ -157,6 +161,14 @@ def test_two_workers_give_the_same_features(images, trained, tmp_path):
     for workers in (1, 2):
         embed(trained, images, out=tmp_path / f"{workers}.npy", workers=workers, limit=33)
     np.testing.assert_allclose(np.load(tmp_path / "1.npy"), np.load(tmp_path / "2.npy"), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_evaluate_under_torchrun(images, trained):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "-m"]
+    command = [*torchrun, "untaught.launch", "evaluate", "knn", trained, "--train", images, "--test", images, "--k=1"]
+    result = run(without_network(command))
+    assert result.stdout.count("top1 100") == 1, result.stderr
 
 
 def test_labels_from_a_manifest_of_several(images, trained, tmp_path):

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from support import assert_identical, contents, train, trainer
 
 from untaught.core import UserError, load_encoder
+from untaught.core.run_folder import RunFolder
 from untaught.launch import pretrain
 from untaught.launch.checking import TINY_VIT
 
@@ -89,3 +90,17 @@ def test_a_run_resumes_after_its_initial_weights_are_gone(images, tmp_path):
     shutil.rmtree(tmp_path / "run/checkpoints/step-00000003")
     train(images, tmp_path / "run", init=first)
     assert_identical(contents(tmp_path / "run", 3), expected)
+
+
+@pytest.mark.parametrize(("first", "second"), [("triplet", "triplet"), ("ijepa", "ijepa"), ("ijepa", "dino")])
+def test_a_run_goes_on_with_all_of_its_encoder_at_a_lower_rate(images, tmp_path, first, second):
+    source = train(images, tmp_path / "first", first, **({"backbone": TINY_VIT} if first == "ijepa" else {}))["run"]
+    pretrain(images, out=tmp_path / "second", method=second, init=source, seed=1, max_steps=0, **QUIET)
+    assert_identical(load_encoder(tmp_path / "second").state_dict(), load_encoder(source).state_dict())
+    rates = [RunFolder(tmp_path / name).read_config()["optimizer"]["lr"] for name in ("first", "second")]
+    assert first != second or rates[1] == pytest.approx(rates[0] / 10)
+
+
+def test_the_default_size_suits_the_patches(photos, tmp_path):
+    settings = {"backbone": {**TINY_VIT, "patch_size": 14}, "max_steps": 0}
+    assert trainer(photos, tmp_path, "dinov2", **settings).config.image_size == 98

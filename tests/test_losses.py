@@ -154,7 +154,10 @@ def logits(z, prototypes):
 
 
 def test_dino_with_its_centre(build, lightly):
-    ours, theirs = build("dino", dim=8, prototypes=16), lightly.DINOLoss(16, warmup_teacher_temp_epochs=0)
+    ours, theirs = (
+        build("dino", centring="average", dim=8, prototypes=16),
+        lightly.DINOLoss(16, warmup_teacher_temp_epochs=0),
+    )
     dino = ours.method
     dino.teacher_prototypes.network.weight.normal_()
     for _ in range(2):
@@ -204,7 +207,14 @@ def test_ibot_and_dinov2_from_the_images_on(build, lightly, name):
 
 
 def test_esvit_from_the_images_on(build):
-    ours = build("esvit", head_norm=False, dim=8, prototypes=16, run={"image_size": 32, "views.local.count": 2})
+    ours = build(
+        "esvit",
+        head_norm=False,
+        centring="average",
+        dim=8,
+        prototypes=16,
+        run={"image_size": 32, "views.local.count": 2},
+    )
     method, head, terms = ours.method, ours.method.region_head, []
     method.eval().region_centre.normal_(std=0.1)
 

@@ -50,6 +50,15 @@ def test_the_saved_encoder_is_the_methods(images, tmp_path, method):
     torch.testing.assert_close(load_encoder(tmp_path, name).network(x), loop.method.encoder().eval()(x))
 
 
+def test_cpcs_encoder_sees_colour_if_its_views_did(images, tmp_path):
+    x = torch.rand(1, 3, 16, 16)
+    for greyscale in (0, 1):
+        network = load_encoder(
+            train(images, tmp_path / str(greyscale), "cpc", **{"views.greyscale": greyscale})["run"]
+        ).network
+        assert network(x).allclose(network(x.flip(1)), atol=1e-5) == greyscale
+
+
 def test_the_teacher_is_a_moving_average_on_a_cosine(images, tmp_path):
     loop = trainer(images, tmp_path, "byol", **{"method.momentum": 0.6, "max_steps": 4})
     student, teacher = loop.method.projector[0].weight, loop.method.teacher.network[1][0].weight

@@ -66,11 +66,11 @@ def scored(loop, **out):
 
 def test_a_batch_without_a_triplet_gives_zero_and_says_so(images, tmp_path):
     loop, z = (
-        trainer(images, tmp_path, "triplet", batch_size=2),
-        F.normalize(torch.randn(2, 3, 4), dim=-1).requires_grad_(),
+        trainer(images, tmp_path, "triplet", batch_size=6),
+        F.normalize(torch.randn(6, 4), dim=-1).requires_grad_(),
     )
-    for rows in ([[0, 1, 2], [3, 4, 5]], [[0, 10, 20], [30, 40, 50]]):  # one class, and six
-        loss = scored(loop, z=z, i=torch.tensor(rows), draws=torch.rand(2, 3))
+    for rows in (range(6), range(0, 60, 10)):  # one class, and six
+        loss = scored(loop, z=z, i=torch.tensor(rows), draws=torch.rand(6))
         assert loss.value == 0 == loss.metrics["active_triplets"] and not torch.autograd.grad(loss.value, z)[0].any()
 
 
@@ -254,7 +254,7 @@ def vectors(tmp_path_factory):
 )
 def test_each_beats_its_start_on_held_out_relations(vectors, tmp_path, method, kind):
     files = [{kind: vectors / f"{name}-{kind}.csv"} if kind else {} for name in ("train", "test")]
-    settings = {"backbone.hidden": 64, "method.dim": 16, "optimizer.lr": 0.01, "tracking": "none", "batch_size": 64}
+    settings = {"backbone.hidden": 64, "method.dim": 16, "optimizer.lr": 0.01, "tracking": "none", "batch_size": 128}
     runs = [
         pretrain(
             vectors / "train.parquet",
@@ -276,10 +276,10 @@ def test_gcmls_negatives_come_from_sibling_clusters_and_are_no_known_positives(i
     (tmp_path / "graph.csv").write_text("".join(["a,b,weight\n", *lines]))
     method = trainer(images, tmp_path, "gcml", pairs=str(tmp_path / "graph.csv")).method
     stems = torch.tensor([int(name.rpartition("/")[2][:-4]) for name in open_index(images).names()])
-    anchor, positive, negative = stems[method.order(0)].T
+    anchor, positive, negative = stems[method.order(0).view(-1, 3)].T
     assert ((anchor - positive).abs() == 1).all() and (anchor // 2 == positive // 2).float().mean() > 0.85
     assert (anchor // 2 != negative // 2).all() and (anchor // 4 == negative // 4).float().mean() > 0.9
-    assert not method.kinship.related(*method.order(0)[:, ::2].T).any()
+    assert not method.kinship.related(*method.order(0).view(-1, 3)[:, ::2].T).any()
 
 
 def test_a_run_resumes_with_its_own_relations(images, tmp_path):
@@ -297,3 +297,17 @@ def test_a_run_resumes_with_its_own_relations(images, tmp_path):
         embed(tmp_path / "run", images, out=tmp_path / "a.npy")
     with pytest.raises(UserError, match="simclr takes neither"):
         train(images, tmp_path / "other", pairs=str(pairs))
+
+
+def test_pairwise_keeps_its_negatives_and_sampling_spares_neighbours(images, tmp_path):
+    lines = [f"{n + gap},{n},{gap % 3}\n" for n in range(0, 96, 4) for gap in (1, 2, 3)[: 2 + (n < 8)]]
+    (file := tmp_path / "r.csv").write_text("".join(["query,item,relevance\n", "1,5,0.1\n", *lines]))
+    method = trainer(images, tmp_path, "pairwise", rankings=str(file)).method
+    pairs = method.order(0).T
+    assert (method.kinship.grades(*pairs) == 0).sum() >= 2 and method.kinship.related(*pairs).float().mean() == 0.5
+    loop = trainer(images, tmp_path, "sampled-softmax", rankings=str(file))
+    method, step = loop.method, loop.engine.step(loop.clock)
+    one, five = map(open_index(images).names().index, ("columns/1.jpg", "dots/5.jpg"))
+    method.totals.copy_(torch.arange(len(method.totals)) >= method.labels[five])  # every draw is that class
+    _, drawn = method.logits({"z": torch.ones(1, 128), "labels": method.labels[[one]], "i": torch.tensor([one])}, step)
+    assert method.labels[one] != method.labels[five] and drawn.isinf().all()

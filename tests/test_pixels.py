@@ -3,11 +3,13 @@
 from contextlib import closing
 
 import pytest
+import timm
 import torch
 import torchvision.transforms.v2.functional as TF
 from PIL import Image
 
 from untaught.core import STRONG, View
+from untaught.core.encoder import evaluation_view
 from untaught.data_pipeline.loader import Loader
 from untaught.data_pipeline.normalisation import Normalisation
 from untaught.data_pipeline.operations import apply_operations, blur_radius
@@ -126,3 +128,13 @@ def test_then_runs_before_normalising(images, executor):
     (plain,) = load(index, resolve_views([PLAIN], 16), executor)
     (ours,) = load(index, resolve_views([PLAIN.but(then=lambda x: 1 - x, normalise=True)], 16), executor)
     torch.testing.assert_close(ours, TF.normalize(1 - plain, normalisation.mean, normalisation.std))
+
+
+def test_the_evaluation_view_is_timms(photos, executor):
+    index, theirs = (
+        open_index(photos),
+        timm.data.create_transform(48, crop_pct=0.9, interpolation="bicubic", normalize=False),
+    )
+    (ours,) = load(index, [evaluation_view(48, 0.9)], executor)
+    expected = torch.stack([theirs(Image.open(file)) for file in index.locations(torch.arange(len(index)))])
+    assert (255 * ours - expected).abs().mean() < 0.3

@@ -93,14 +93,15 @@ def test_twelve_bits_keep_their_contrast_and_depth(tmp_path, executor, channels)
     (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(ramp))
     tifffile.imwrite(tmp_path / "b.tif", ramp)
     tifffile.imwrite(tmp_path / "dark.tif", ramp // 16)
-    pixels, *_ = load(tmp_path, executor)
+    tifffile.imwrite(tmp_path / "hot.tif", np.where(ramp == 3, 65535, ramp))
+    pixels = load(tmp_path, executor)[0][:3]
     assert pixels.shape[3] == channels and np.abs(4095 * pixels[..., 0] - [RAMP, RAMP, RAMP // 16]).max() < 0.01
 
 
 def test_floats_with_gaps_and_a_fourth_band_that_is_not_alpha(tmp_path):
     height = np.float32(RAMP) - 1000
-    height[0, 1:3] = np.nan, -3.4e38
-    for name, pixels in (("floats", height), ("bands", np.dstack([RGB, RGB[..., 0] // 2 + 9]))):
+    height[0, 1:4] = np.nan, -3.4e38, -9999
+    for name, pixels in (("floats", height), ("bands", np.dstack([RGB, (RGB[..., 0] // 2 + 9) * (X > 20)]))):
         (tmp_path / name).mkdir()
         tifffile.imwrite(tmp_path / name / "a.tif", pixels)
     assert np.abs(load(tmp_path / "floats")[0][0, 1:, :, 0] - (RAMP[1:] - 3) / 4092).max() < 1e-5

@@ -3,8 +3,12 @@
 import io
 import json
 import os
+import shutil
 import tarfile
+import threading
 from contextlib import closing
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pyarrow as pa
@@ -247,9 +251,10 @@ CLEAN = [("a b.jpg", "cat"), ("x/猫, 1.png", "3"), ("c.jpg", None)]
     "text",
     [
         '\ufeffPath,Label\r\na b.jpg,cat\r\n"x/猫, 1.png",3\r\nc.jpg,\r\n',
-        "My photos, 2024\n\nid;File Name;class\n1;a b.jpg;cat\n;;\n2;x\\猫, 1.png;3,0\n\n3;c.jpg;\n",
+        "My photos, 2024\n\nid;File Name;class\n1;a b.jpg;cat\n;;\n2;x\\猫, 1.png;3\n\n3;c.jpg;\n",
         'filename, label\n a b.jpg , cat\n   \n"x/猫, 1.png", 3.0\nfilename, label\nc.jpg\n',
         'label, path\ncat, a b.jpg\n3, "x/猫, 1.png"\n-1, c.jpg',
+        'Images,\npath,label,note\na b.jpg,cat,"two\nlines"\n"x/猫, 1.png",3,\nc.jpg,,\n',
         "a b.jpg\tcat\nx/猫, 1.png\t3\nc.jpg\t\n",
     ],
 )
@@ -265,6 +270,8 @@ def test_manifests_as_people_save_them(tmp_path, text):
         ("a.csv", b"path,label\na.jpg,x\n\nb,c.jpg,y\n", "line 4, has 3 cells"),
         ("a.csv", b"path,label\na.jpg,x\n,y\n", "line 3, has no path"),
         ("a.csv", b"photo,kind\na.jpg,x\n", "no column for the path; it has 'photo', 'kind'"),
+        ("a.tsv", b'path\tcaption\na.jpg\t"hello\nb.jpg\tthere\n', "line 2, has a quote that does not close"),
+        ("a.csv", b"url\nhttps://127.0.0.1/a.jpg?X-Amz-Signature=1\n", "127.0.0.1 has a password or a signature"),
         ("a.csv", b"path,Path\na.jpg,b.jpg\n", "two columns called"),
         ("a.csv", b"path\ncaf\xe9.jpg\n", "not UTF-8"),
         ("a.jsonl", b'{"path": "a.jpg"}\n\n{"path": }\n', "line 3, is not JSON"),
@@ -301,3 +308,34 @@ def test_packing_shrinks_resumes_and_leaves_bad_files_out(photos, tmp_path):
     assert (np.asarray(Image.open(io.BytesIO(expected[0][1]))) == 3001).all()
     with pytest.raises(UserError, match="other settings"):
         pack(**options | {"image_size": 16})
+
+
+def test_linked_manifests_tables_beside_shards_and_odd_items(images, forms, tmp_path):
+    (tmp_path / "blob").write_text("path\nimages/rows/0.jpg\n")
+    (tmp_path / "snapshot").mkdir()
+    for name, target in (("list.csv", tmp_path / "blob"), ("images", images)):
+        (tmp_path / "snapshot" / name).symlink_to(target)
+    assert everything(tmp_path / "snapshot/list.csv") == [(None, (images / "rows/0.jpg").read_bytes())]
+    crawl = shutil.copytree(forms / "web", tmp_path / "crawl")
+    pq.write_table(pa.table({"url": ["a"]}), crawl / "part-00.parquet")
+    assert everything(crawl) == everything(images)
+
+    class Odd(list):
+        def __getitem__(self, number):
+            return torch.rand(3, 8, 8) + 1 / number, torch.zeros(8, 8)
+
+    found = inspect(Odd([b""] * 3))
+    assert (found["unlabelled"], [bad["reason"][:17] for bad in found["bad_files"]]) == (3, ["ZeroDivisionError"])
+
+
+def test_forbidden_and_missing_links_are_bad_files(images, tmp_path):
+    class Server(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(403) if "secret" in self.path else super().do_GET()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Server, directory=images)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        rows = [f"http://127.0.0.1:{server.server_port}/{name}.jpg" for name in ("rows/0", "secret", "gone")]
+        (tmp_path / "crawl.csv").write_text("\n".join(["url", *rows]))
+        assert [bad["path"] for bad in inspect(tmp_path / "crawl.csv")["bad_files"]] == rows[1:]
+        server.shutdown()

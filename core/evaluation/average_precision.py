@@ -99,7 +99,7 @@ def coco_precisions(truth: Annotations, detections: Sequence[dict[str, Any]]) ->
             zip(*(x[key].tolist() for key in ("labels", "boxes", "scores")), strict=True)
         )
     ]
-    results = {}
+    results: dict[str, float] = {}
     with contextlib.redirect_stdout(io.StringIO()):  # it prints its progress
         for kind, prefix in [("bbox", ""), ("segm", "mask_")][: 1 + (truth.has_masks and "masks" in detections[0])]:
             evaluation = COCOeval(as_coco(expected), as_coco(given), kind)

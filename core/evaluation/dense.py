@@ -1,6 +1,7 @@
 """Detection and segmentation: a feature pyramid on the encoder, under torchvision's R-CNN or a small decoder."""
 
-from functools import cached_property
+from contextlib import ExitStack
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 from torchvision.models.detection import FasterRCNN, MaskRCNN
 from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
@@ -32,6 +34,11 @@ from untaught.data_pipeline.views import View
 _STRIDES = (4, 8, 16, 32)
 
 
+def _in_fp32(outputs: Any) -> Any:
+    """torchvision gives anchors and boxes the type of these, and bf16 would round them by several pixels."""
+    return tree_map(Tensor.float, outputs)
+
+
 class Pyramid(nn.Module):
     """Maps at strides 4 to 32, and a coarser one. A ViT's blocks all have one stride, so theirs are resized."""
 
@@ -50,18 +57,18 @@ class Pyramid(nn.Module):
         )
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        outputs: dict[nn.Module, Tensor] = {}
-        hooks = [
-            stage.last.register_forward_hook(lambda layer, _, x: outputs.update({layer: x})) for stage in self._stages
-        ]
+        outputs: dict[str, Tensor] = {}
         side = images.shape[-1]
-        last = self.backbone.dense(x := F.interpolate(images, self.backbone.fit(side), mode="bilinear"))[1]
-        for hook in hooks:
-            hook.remove()
-        grids = [self.backbone.as_grid(outputs[stage.last], x) for stage in self._stages]
+        with ExitStack() as hooks:
+            for stage in self._stages:
+                hooks.enter_context(self.backbone.watch(stage, partial(outputs.__setitem__, stage.path)))
+            last = self.backbone.dense(x := F.interpolate(images, self.backbone.fit(side), mode="bilinear"))[1]
+        grids = [self.backbone.as_grid(outputs[stage.path], x) for stage in self._stages]
         grids[-1] = last if last.shape == grids[-1].shape else grids[-1]  # after the final norm, if there is one
         maps = [norm(grid.permute(0, 3, 1, 2)) for norm, grid in zip(self.norms, grids, strict=True)]
-        return self.fpn({str(n): F.interpolate(x, side // _STRIDES[n], mode="bilinear") for n, x in enumerate(maps)})
+        return _in_fp32(
+            self.fpn({str(n): F.interpolate(x, side // _STRIDES[n], mode="bilinear") for n, x in enumerate(maps)})
+        )
 
 
 class Dense(Transfer):
@@ -137,6 +144,8 @@ class Detect(Dense):
         }
         detector = MaskRCNN if config.masks else FasterRCNN
         self.detector = detector(Pyramid(self.network, config.width), len(config.classes) + 1, **options)
+        for head in (self.detector.rpn.head, self.detector.roi_heads.box_predictor):
+            head.register_forward_hook(lambda layer, inputs, outputs: _in_fp32(outputs))
         anchors = self.detector.rpn.anchor_generator  # torchvision's are for sides of about 800
         anchors.sizes = tuple((max(size * data.image_size // 640, 4),) for (size,) in anchors.sizes)
         with torch.device("cpu"):

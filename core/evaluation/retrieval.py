@@ -58,7 +58,8 @@ def _score(
     ks: Sequence[int],
 ) -> dict[str, float]:
     """`sizes` counts each query's relevant items. Queries that have none are skipped."""
-    scored, totals = sizes.nonzero()[:, 0], {}
+    scored = sizes.nonzero()[:, 0]
+    totals: dict[str, float] = {}
     for rows in scored.split(max(_RANKS_AT_ONCE // max(int(sizes.max()), *ks), 1)) if len(scored) else ():
         own = rows.to(gallery.device) if gallery is queries else None
         items = top_similar(queries[rows], gallery, max(int(sizes[rows].max()), *ks), own)[1].cpu()
