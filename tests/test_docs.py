@@ -1,12 +1,14 @@
 import re
+import sys
 from pathlib import Path
 
-from support import train
+from support import run, train
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from untaught.core.config import RunConfig
 from untaught.core.optim.settings import Optimizer
 from untaught.data_pipeline.views import View
-from untaught.launch import pretrain
+from untaught.launch import embed, methods, pretrain
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -37,3 +39,23 @@ def test_every_setting_is_in_the_manual():
     manual = "".join(page.read_text() for page in DOCS.glob("*.md")).replace("-", "_")
     names = {*RunConfig.model_fields, *Optimizer.model_fields, *View.model_fields}
     assert [name for name in names if not re.search(rf"`[^`\n]*(?<![a-z]){name}\b", manual)] == []
+
+
+def test_the_monitor_forwards_to_tensorboard(images, tmp_path):
+    (tmp_path / "board.py").write_text(first_block("monitoring.md", "python"))
+    train(images, tmp_path / "run", monitors=["health", f"{tmp_path}/board.py:TensorBoard"])
+    events = EventAccumulator(str(tmp_path / "run/logs/tensorboard")).Reload()
+    assert [[event.step for event in events.Scalars(name)] for name in ("loss", "rankme")] == [[1, 2, 3], [3]]
+
+
+def test_from_pairs_to_faiss(images, tmp_path):
+    (tmp_path / "pairs.csv").write_text("a,b\n" + "".join(f"{n}.jpg,{n + 10}.jpg\n" for n in range(90)))
+    trained = train(images, tmp_path / "run", "triplet", pairs=str(tmp_path / "pairs.csv"))["run"]
+    embed(trained, images, out=tmp_path / "features.parquet")
+    printed = run([sys.executable, "-c", first_block("metric-learning.md", "python")], cwd=tmp_path).stdout
+    assert printed.startswith(f"['{images}/bricks/19.jpg', ") and printed.count(".jpg") == 6
+
+
+def test_every_method_is_in_the_manual():
+    manual = (DOCS / "methods.md").read_text() + (DOCS / "metric-learning.md").read_text()
+    assert [x["name"] for x in methods() if x["package"] == "untaught" and f"`{x['name']}`" not in manual] == []
