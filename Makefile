@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two files at a time, on a thread each: most of a test is starting up, which a second thread does not shorten.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 # gpu-check also runs where nothing can be installed: it takes .venv if that works, and $(PYTHON) as it is otherwise.
 GPU_PYTHON = $(shell $(BIN)/python -c "import torch" 2>/dev/null && echo $(BIN)/python || echo $(PYTHON))
 
@@ -16,10 +18,10 @@ demo: install
 	$(BIN)/python -m untaught.launch.demo $(if $(DATA),"$(DATA)")
 
 test: install
-	$(BIN)/pytest -m "not gpu"
+	$(PYTEST) -m "not gpu"
 
 test-quick: install
-	$(BIN)/pytest -q -m "not gpu and not slow"
+	$(PYTEST) -q -m "not gpu and not slow"
 
 test-layouts: install
 	$(BIN)/python benchmarks/layouts.py --all $(if $(DATA),"$(DATA)")

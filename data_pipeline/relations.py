@@ -1,5 +1,6 @@
 """What is known of how items relate, as a sparse matrix of strengths: from a table of pairs, or of rankings."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -21,8 +22,8 @@ from untaught.data_pipeline.tables import Table
 _STEMS = ("", "id", "item", "image", "img", "path", "file", "filename", "itemid", "imageid", "imagepath", "product")
 _NUMBERED = [[stem + end for stem in _STEMS for end in ends] for ends in ("a1", "b2")]
 _PAIRS = {
-    "first": ("first", "left", "anchor", "source", "src", "from", "query", *_NUMBERED[0], "u"),
-    "second": ("second", "right", "positive", "target", "dst", "to", "item", *_NUMBERED[1], "v"),
+    "first": ("a", "first", "left", "anchor", "source", "src", "from", "query", *_NUMBERED[0], "u"),
+    "second": ("b", "second", "right", "positive", "target", "dst", "to", "item", *_NUMBERED[1], "v"),
     "similar": ("similar", "same", "label", "issimilar", "issame", "match", "ismatch"),
     "weight": ("weight", "count", "score", "similarity", "strength"),
     "dissimilar": ("dissimilar", "different"),
@@ -117,17 +118,19 @@ def read_relations(location: str, ranked: bool, index: Index, notify: Notify) ->
 
 
 def _strengths(columns: dict[str, pa.Array], where: Callable[[int], str]) -> np.ndarray:
-    def number(text: str) -> float:
-        """A decimal comma is read, unless it could as well be a separator of thousands."""
-        whole, comma, decimals = text.partition(",")
-        return float(text if not comma or (len(decimals) == 3 and whole.strip("0")) else f"{whole}.{decimals}")
+    def number(text: str, has_commas: bool) -> float:
+        """A decimal comma is read, unless it or a point beside it could as well separate thousands."""
+        if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}" if has_commas else "", text):
+            raise ValueError
+        return float(text.replace(",", "."))
 
     strengths = np.ones(len(columns["first"]))
     for role in columns.keys() & {"similar", "dissimilar", "weight"}:
         encoded, values = pc.dictionary_encode(columns[role]), []
+        has_commas = pc.any(pc.match_substring(encoded.dictionary, ",")).as_py()
         for text in encoded.dictionary.to_pylist():
             try:
-                values.append(number(text) if role == "weight" else _WORDS[text.lower().replace(",", ".")])
+                values.append(number(text, has_commas) if role == "weight" else _WORDS[text.lower().replace(",", ".")])
                 if not 0 <= values[-1] < np.inf:
                     raise ValueError
             except (ValueError, KeyError):

@@ -61,7 +61,9 @@ class Table:
         for columns in self.batches():
             for role in self.required:
                 if (row := pc.index(columns[role], "").as_py()) >= 0:
-                    raise UserError(f"{self.where(done + row)} has no {role}. Fill it in, or remove the row.")
+                    raise UserError(
+                        f"{self.where(done + row)} has no {self.roles[role][0]!r}. Fill it in, or remove the row."
+                    )
             done += len(columns[self.required[0]])
             yield columns
 
@@ -108,8 +110,8 @@ class Table:
         if absent := [role for role in self.required if role not in found]:
             present = ", ".join(map(repr, names[:8])) or "nothing"
             raise UserError(
-                f"{self.location} has no column for the {absent[0]}; it has {present}. "
-                f"Call it {' or '.join(self.roles[absent[0]][:3])}."
+                f"{self.location} has no column {self.roles[absent[0]][0]!r}; it has {present}. "
+                "Rename the one that holds it."
             )
         plains = list(map(plain, names))
         if twice := [names[place] for place in found.values() if plains.count(plains[place]) > 1]:

@@ -34,7 +34,7 @@ def comparison_chart(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, st
 
 
 def curve(steps: Sequence[int], values: Sequence[float]) -> bytes:
-    axes = (figure := Figure((3.4, 1.9), layout="constrained")).subplots()
+    axes = (figure := Figure((2.4, 1.45), layout="constrained")).subplots()
     axes.plot(steps, values, color=_BLUE, marker="." if len(steps) < 30 else "")
     axes.tick_params(labelsize=8)
     return _as_png(figure)

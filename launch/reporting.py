@@ -48,7 +48,7 @@ def run_report(settings: Report, quiet: bool) -> dict[str, Any]:
     out = as_path(settings.out) if settings.out else folder.path / "report.html"
     if out.suffix.lower() not in (".html", ".htm") or settings.limit < 2:
         raise UserError("Give an --out that ends in .html, and a --limit of at least 2.")
-    names = [name for name in dict.fromkeys(key for row in rows for key in row) if name not in _NOT_CURVES]
+    names = [name for name in dict.fromkeys(["loss", *(key for row in rows for key in row)]) if name not in _NOT_CURVES]
     series = {name: [(row["step"], row[name]) for row in rows if row.get(name) is not None] for name in names}
     curves = {
         name: (_inline(curve(*zip(*x, strict=True)), "png"), x[-1][1])

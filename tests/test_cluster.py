@@ -143,7 +143,7 @@ import threading, s3fs
 from untaught.core import UserError, load_encoder
 from untaught.core.lock import exclusively
 from untaught.core.storage import as_path
-from untaught.launch import pretrain
+from untaught.launch import inspect, pack, pretrain
 s3fs.S3FileSystem().get("{out}", "{tmp_path}/copy", recursive=True)
 print(load_encoder("{out}").image_size)
 print(pretrain("{images}", out="{bucket}/second", from_="{out}@2", set=["device=cpu", "tracking=none"])["step"])
@@ -153,9 +153,14 @@ with exclusively(as_path("{out}")):
         pretrain("{images}", out="{out}")
     except UserError as error:
         print(error)
+s3fs.S3FileSystem().put("{images}/", "{bucket}/loose/", recursive=True)
+pack("{bucket}/loose", out="{bucket}/packed", shard_size=40)
+assert inspect("{bucket}/packed/*.tar") == inspect("{images}")
+options = {{"backbone": "convnet_tiny", "max_steps": 2, "set": ["device=cpu", "tracking=none", "cache_size=200kB"]}}
+assert pretrain(["{bucket}/packed", "{bucket}/loose"], out="{tmp_path}/remote", **options)["bad_files"] == 0
 """
     result = head.run([sys.executable, "-c", program])
-    assert result.stdout.startswith("16\n3\nAnother command is training"), result.stderr
+    assert result.stdout.startswith("16\n3\nAnother command is training") and not result.returncode, result.stderr
     train(images, tmp_path / "local", **layout)
     assert_identical(contents(tmp_path / "copy", 3), contents(tmp_path / "local", 3))
     assert (tmp_path / "copy/logs/worker-1.log").read_text() and len(metrics(tmp_path / "copy")) == 3

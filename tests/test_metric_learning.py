@@ -215,6 +215,7 @@ def test_odd_rows_are_counted_or_refused_by_line(images, tmp_path):
         ("a,b,similar\n0,1,1\n2,3,1\n1,0,0\n", r"line 4, contradicts .*line 2"),
         ("a,b\nx,y\n", "line 2, has 'x'. Name items by"),
         ("a;b;weight\n0;1;1,500\n", "line 2, has '1,500'"),
+        ("a;b;weight\n0;1;2,5\n1;2;1.200\n", "line 3, has '1.200'"),
         ("a,b,similar\n0,1,maybe\n", "line 2, has 'maybe'"),
     ]:
         with pytest.raises(UserError, match=message):

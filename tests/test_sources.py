@@ -268,8 +268,8 @@ def test_manifests_as_people_save_them(tmp_path, text):
     ("name", "text", "message"),
     [
         ("a.csv", b"path,label\na.jpg,x\n\nb,c.jpg,y\n", "line 4, has 3 cells"),
-        ("a.csv", b"path,label\na.jpg,x\n,y\n", "line 3, has no path"),
-        ("a.csv", b"photo,kind\na.jpg,x\n", "no column for the path; it has 'photo', 'kind'"),
+        ("a.csv", b"path,label\na.jpg,x\n,y\n", "line 3, has no 'path'"),
+        ("a.csv", b"photo,kind\na.jpg,x\n", "no column 'path'; it has 'photo', 'kind'"),
         ("a.tsv", b'path\tcaption\na.jpg\t"hello\nb.jpg\tthere\n', "line 2, has a quote that does not close"),
         ("a.csv", b"url\nhttps://127.0.0.1/a.jpg?X-Amz-Signature=1\n", "127.0.0.1 has a password or a signature"),
         ("a.csv", b"path,Path\na.jpg,b.jpg\n", "two columns called"),
