@@ -1,51 +1,41 @@
-"""One `compare` command: trials that differ in one thing, each in a process of its own, and one table of them."""
+"""One `compare` command: trials that differ in one thing, and one table of them."""
 
 import json
 import math
 import re
-import signal
 import statistics
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import pairwise, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from untaught.core.config import LAYOUT, Duration, Layout, seconds
+from untaught.core.config import LAYOUT, Duration, Layout
 from untaught.core.encoder_file import canonical_source
 from untaught.core.evaluation.features import labels_by_name
 from untaught.core.extensions import canonical_name
 from untaught.core.lock import exclusively
 from untaught.core.registry import load_method
-from untaught.core.run_folder import MetricsTail, RunFolder
-from untaught.core.storage import as_path, remove_folder, write_text
+from untaught.core.run_folder import RunFolder
+from untaught.core.storage import as_path, write_text
 from untaught.core.yaml_text import parse_yaml
-from untaught.data_pipeline.datasets import datasets_to_ship, receive_datasets
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.settings import Settings
-from untaught.data_pipeline.sources import canonical_sources, listed
+from untaught.data_pipeline.sources import canonical_sources
 from untaught.launch.charts import comparison_chart
-from untaught.launch.dispatch import with_launcher
 from untaught.launch.display import find_images, new_console
-from untaught.launch.errors import EXIT_STATUS
-from untaught.launch.evaluating import Evaluation, classify, record
-from untaught.launch.inference import Runner
 from untaught.launch.launchers import Launcher
 from untaught.launch.node_checks import Needs
 from untaught.launch.overrides import merge
-from untaught.launch.pretraining import Pretraining
-from untaught.launch.processes import child_environment, end_with_parent, module_command
 from untaught.launch.resolve import resolve
 from untaught.launch.tracker import ask_store
+from untaught.launch.trial import Trial, run_trial
 
 UNTRAINED = "untrained"
 COLUMNS = {"knn": "kNN top-1", "linear": "Linear top-1", "images_per_s": "Images/s", "memory_gb": "Memory, GB"}
-_PLAN, _RESULT, _CALIBRATION_STEPS = "comparison.json", "result.json", 12
+_PLAN = "comparison.json"
 _MOST_TRIALS = 10_000
 
 
@@ -57,13 +47,6 @@ class Comparison(Settings):
     sweep: dict[str, list[Any]] = {}
     time: Duration | None = None  # of training, for each trial
     baselines: bool = True
-
-
-@dataclass(frozen=True)
-class Trial:
-    row: str
-    folder: Path
-    asked: dict[str, Any]
 
 
 def parse_sweep(assignments: list[str]) -> dict[str, list[Any]]:
@@ -95,7 +78,7 @@ def run_comparison(
         together, cpus = _room(launcher, shared, folder, len(trials))
 
         def run(trial: Trial) -> dict[str, Any]:
-            result = _run_trial(trial, own, cpus)
+            result = run_trial(trial, own.model_dump(include={"train", "test", "time"}), cpus)
             console.print(
                 f"{trial.folder.name}: "
                 + (result.get("error") or f"kNN {result['knn']:.1f}, linear {result['linear']:.1f}")
@@ -179,70 +162,6 @@ def _room(launcher: Launcher, shared: dict[str, Any], folder: Path, trials: int)
     return offer.workers // layout.workers, cpus
 
 
-def _run_trial(trial: Trial, own: Comparison, cpus: int | None) -> dict[str, Any]:
-    """In a new process, so that no trial inherits another's memory or warm caches."""
-    file, scored = trial.folder / _RESULT, {"train": own.train, "test": own.test, "time": own.time}
-    if file.exists() and (result := json.loads(file.read_bytes()))["scored"] == scored:
-        return result
-    sources = [source for data in (trial.asked["data"], own.train, own.test) for source in listed(data)]
-    asked = {**trial.asked, "cpus_per_worker": cpus}
-    job = {"out": str(trial.folder), "asked": asked, "scored": scored, "datasets": datasets_to_ship(sources)}
-    process = subprocess.run(
-        module_command("untaught.launch.comparing"),
-        input=json.dumps(job),
-        env=child_environment(),
-        capture_output=True,
-        text=True,
-    )
-    if process.returncode == 0:
-        return json.loads(file.read_bytes())
-    return {"error": process.stderr.strip().rpartition("\n")[2] or f"It ended with status {process.returncode}."}
-
-
-def _trial(launcher: Launcher, asked: dict[str, Any], folder: RunFolder, scored: dict[str, Any]) -> None:
-    if scored["time"] and "max_steps" not in asked and not folder.config.exists():
-        brief = RunFolder(folder.path.with_name(f".{folder.path.name}"))
-        changes = {"max_steps": _CALIBRATION_STEPS, "log_every": 1, "tracking": "none", "monitors": []}
-        Pretraining(brief, merge(asked, changes), launcher, quiet=True).run()
-        times = [row["time"] for row in MetricsTail(brief).read()]
-        remove_folder(brief.path)
-        step = statistics.median(later - earlier for earlier, later in pairwise(times[2:]))
-        asked = {**asked, "max_steps": max(round(seconds(scored["time"]) / step), 1)}
-    Pretraining(folder, merge(asked), launcher, quiet=True).run()
-    passed_on: dict[str, Any] = {
-        key: asked[key]
-        for key in ("workers", "address", "cpus_per_worker", "device", "loader", "precision", "seed")
-        if key in asked
-    }
-    code: dict[str, Any] = {key: {"name": asked[key]["name"]} for key in ("method", "backbone") if key in asked}
-    settings = Evaluation.parse(
-        {
-            **passed_on,
-            **code,
-            "protocol": "knn",
-            "encoder": str(folder.path),
-            "train": scored["train"],
-            "test": scored["test"],
-        }
-    )
-    results = classify(settings, Runner(settings, launcher, new_console(quiet=True)), ["knn", "linear"])
-    record(settings, results)
-    rows = MetricsTail(folder).read()
-    costs = (
-        {
-            "images_per_s": statistics.median(row["images_per_s"] for row in rows[1:] or rows),
-            "memory_gb": max(row["memory_gb"] for row in rows),
-        }
-        if rows
-        else {}
-    )
-    scores = {result["protocol"]: result["top1"] for result in results}
-    write_text(
-        folder.path / _RESULT,
-        json.dumps({**scores, **costs, "steps": rows[-1]["step"] if rows else 0, "scored": scored}),
-    )
-
-
 def _summarise(trials: list[Trial], results: list[dict[str, Any]]) -> list[dict[str, Any]]:
     rows = []
     for name in dict.fromkeys(trial.row for trial in trials):
@@ -273,15 +192,3 @@ def format_table(rows: list[dict[str, Any]]) -> str:
     table.insert(1, ["-" * width for width in widths])
     lines = ["| " + " | ".join(map(str.ljust, cells, widths)) + " |" for cells in table]
     return "\n".join(lines + [f"\n{row['name']} failed: {error}" for row in rows for error in row["errors"]])
-
-
-if __name__ == "__main__":
-    end_with_parent(signal.SIGTERM)
-    given = json.load(sys.stdin)
-    receive_datasets(given["datasets"])
-    try:
-        with_launcher(
-            given["asked"], lambda launcher, asked: _trial(launcher, asked, RunFolder.at(given["out"]), given["scored"])
-        )
-    except tuple(EXIT_STATUS) as failure:
-        sys.exit(" ".join(str(failure).split()))

@@ -52,7 +52,7 @@ class Pretraining:
         if self.config.tracking == "mlflow":
             require("mlflow", "Use --set tracking=none.")
 
-    def run(self) -> dict[str, Any]:
+    def run(self, kept: bool = True) -> dict[str, Any]:
         folder, config = self.folder, self.config
         with exclusively(folder.path), catching_signals() as stop, ExitStack() as stack:
             if folder.read_config() != self.saved:
@@ -80,7 +80,8 @@ class Pretraining:
             new_console().print(
                 f"{bad:,} images could not be read, and others stood in for them: see {folder.bad_files}"
             )
-        self.console.print(f"The encoder is in {folder.encoder}")
+        if kept:
+            self.console.print(f"The encoder is in {folder.encoder}")
         last = MetricsTail(folder).read()[-1:] or [{"step": self.total}]
         return {"run": str(folder.path), "encoder": str(folder.encoder), **last[0], "bad_files": bad}
 

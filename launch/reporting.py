@@ -30,7 +30,7 @@ from untaught.launch.inference import Inference, Runner
 from untaught.launch.local import LocalLauncher
 from untaught.launch.previewing import as_picture, as_rgb, draw_views
 
-_HEALTH = ("spread", "rankme", "embedding_spread", "embedding_rankme", "grad_norm", "data_wait", "val_top1")
+_HEALTH = ("spread", "rankme", "embedding_spread", "embedding_rankme", "grad_norm", "data_wait")
 _NOT_CURVES = ("step", "epoch", "time", "skipped_streak", "warning")
 _QUERIES, _NEIGHBOURS, _THUMBNAIL, _MOST_IN_LEGEND = 6, 8, 96, 30
 

@@ -1,23 +1,18 @@
 """From what the user asked for to a whole config: a new run's defaults, or a saved run's settings."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from rich.console import Console
-from timm.models.vision_transformer import VisionTransformer
 
-from untaught.core.architectures import examine, is_plugin
-from untaught.core.backbones import Backbones, BackboneSettings
+from untaught.core.architectures import is_plugin
 from untaught.core.checkpoint import saved_steps
 from untaught.core.config import LAYOUT, OPERATIONAL, RunConfig
 from untaught.core.encoder_file import canonical_source
 from untaught.core.extensions import BACKBONES, MONITORS, canonical_name, names_a_file, source_digest
 from untaught.core.layout import worker_counts
 from untaught.core.method import Method
-from untaught.core.optim.settings import USUAL_SETTINGS
-from untaught.core.pretrained import Pretrained
 from untaught.core.registry import load_method
 from untaught.core.rehearsal import Findings, rehearse
 from untaught.core.run_folder import RunFolder
@@ -28,17 +23,11 @@ from untaught.data_pipeline.index import Index
 from untaught.data_pipeline.relations import Notify, read_relations
 from untaught.data_pipeline.sources import canonical_sources, listed
 from untaught.data_pipeline.stores import canonical
-from untaught.data_pipeline.survey import Survey, survey
-from untaught.data_pipeline.vectors import measure_vectors
-from untaught.data_pipeline.views import SMALL_IMAGE_SIZE, View
+from untaught.data_pipeline.views import View
+from untaught.launch.defaults import Find, fitting_batch_size, follow_optimizer, new_run_defaults, shuffle_for
 from untaught.launch.display import find_images, new_console
 from untaught.launch.origin import check_origin, open_origin, split_origin
 from untaught.launch.overrides import NAMED, merge
-
-DEFAULT_METHOD = "simclr"
-_PRETRAINED_LR_SCALE = 0.1  # the recipes' rates are for random weights, and would wipe out good ones
-
-Find = Callable[[RunConfig], Index]
 
 
 def resolve(
@@ -92,7 +81,7 @@ def _resolve(
         source, settings, checkpoint = open_origin(asked["origin"])
         origin, asked = (settings, checkpoint), {**asked, "origin": f"{source.path}@{checkpoint.step}"}
         defaults = _without_layout(settings)
-        _follow_optimizer(defaults, asked)
+        follow_optimizer(defaults, asked)
         if "batch_size" in asked:
             defaults["norm_batch"] = None
         draft = RunConfig.parse(merge(defaults, asked))
@@ -102,9 +91,9 @@ def _resolve(
         index = source.read_index() if same_images else find(draft)
         if same_images and any(container.kind in ("tar", "parquet") for container in index.containers):
             index = find(draft)  # they may have been rewritten
-        defaults["shuffle"] = settings.get("shuffle", "full") if same_images else _shuffle(index)
+        defaults["shuffle"] = settings.get("shuffle", "full") if same_images else shuffle_for(index)
     else:
-        defaults, index = _new_run(asked, find)
+        defaults, index = new_run_defaults(asked, find)
     method = load_method(merge(defaults, asked)["method"]["name"])
     config = RunConfig.parse({**merge(defaults, asked), "method_source": source_digest(method), "views": {}})
     _check(config, index)
@@ -117,7 +106,7 @@ def _resolve(
     if findings.items > 1 and saved is None and not origin and "batch_size" not in asked:
         workers = 1 if config.most_workers else config.workers
         config = config.but(
-            batch_size=_batch_size(max(config.batch_size // findings.items, 2), findings.epoch_size, workers)
+            batch_size=fitting_batch_size(max(config.batch_size // findings.items, 2), findings.epoch_size, workers)
         )
     if config.batch_size > findings.epoch_size:
         raise UserError(
@@ -167,12 +156,6 @@ def _as_resumed(folder: RunFolder, saved: Mapping[str, Any], asked: dict[str, An
     return asked
 
 
-def _follow_optimizer(defaults: dict[str, Any], asked: Mapping[str, Any]) -> None:
-    name = asked.get("optimizer", {}).get("name", defaults["optimizer"]["name"])
-    if name != defaults["optimizer"]["name"]:
-        defaults["optimizer"] |= USUAL_SETTINGS.get(name, {})
-
-
 def _canonical(asked: dict[str, Any]) -> dict[str, Any]:
     for key in (*NAMED, "views", "normalisation"):
         if not isinstance(asked.get(key, {}), Mapping):
@@ -197,96 +180,6 @@ def _canonical(asked: dict[str, Any]) -> dict[str, Any]:
 
 def _backbone_name(name: str) -> str:
     return canonical_name(name) if names_a_file(name) else name.removeprefix("timm/")
-
-
-def _new_run(asked: dict[str, Any], find: Find) -> tuple[dict[str, Any], Index]:
-    name = asked.get("method", {}).get("name", DEFAULT_METHOD)
-    method = load_method(name)
-    # The paper's recipe first, to have the user's values checked before they choose the real defaults.
-    draft = RunConfig.parse(merge(_recipe(name, method, small=False), asked) | {"normalisation": {}})
-    pretrained = _as_pretrained(draft, asked)
-    index = find(draft)
-    if index.holds_vectors:
-        levels = measure_vectors(index)
-        own = {"backbone": VECTOR_NETWORK, "image_size": 8, "loader": "torch", "channels": levels.channels}
-        defaults = merge(
-            _recipe(name, method, small=False),
-            own,
-            {"normalisation": levels.model_dump()},
-            method.recipe.vectors,
-            pretrained,
-        )
-        _follow_optimizer(defaults, asked)
-        return merge(defaults, {"batch_size": _batch_size(defaults["batch_size"], len(index), draft.workers)}), index
-    sample = survey(index, draft.cache_size)
-    image_size = draft.image_size if "image_size" in asked else _image_size(sample.side, draft.image_size)
-    defaults = _recipe(name, method, small=image_size <= SMALL_IMAGE_SIZE)
-    defaults = merge(defaults, pretrained, _for_these_pixels(sample, pretrained, asked), {"shuffle": _shuffle(index)})
-    backbone = BackboneSettings.parse(merge(defaults, asked)["backbone"], "backbone.")
-    if issubclass(examine(backbone.name)[0], VisionTransformer):
-        defaults = merge(defaults, method.recipe.vit)
-        if "image_size" not in asked:
-            with torch.device("meta"):
-                patch = Backbones(backbone, image_size)().patch_size
-            image_size = -(-image_size // patch) * patch
-    _follow_optimizer(defaults, asked)
-    if draft.init and method.family != "evaluation":
-        defaults["optimizer"]["lr"] = float(f"{_PRETRAINED_LR_SCALE * defaults['optimizer']['lr']:.3g}")
-    batch_size = _batch_size(defaults["batch_size"], len(index), 1 if draft.most_workers else draft.workers)
-    return merge(defaults, {"image_size": image_size, "batch_size": batch_size}), index
-
-
-def _as_pretrained(draft: RunConfig, asked: Mapping[str, Any]) -> dict[str, Any]:
-    """`--init` brings its own architecture and normalisation, in the place of the recipe's."""
-    if not draft.init:
-        return {}
-    defaults = merge({"backbone.small_stem": False}, Pretrained(draft.init).defaults())
-    theirs, named = defaults["backbone"].get("name", ""), asked.get("backbone", {}).get("name")
-    if not named and names_a_file(theirs):
-        raise UserError(f"--init {draft.init} is built by code in {theirs}. If you trust it, name it with --backbone.")
-    return defaults
-
-
-def _recipe(name: str, method: type[Method], small: bool) -> dict[str, Any]:
-    recipe = method.recipe
-    paper = {
-        **recipe.model_dump(exclude={"small", "vit", "vectors", "epochs"}),
-        "method": name,
-        "recipe_epochs": recipe.epochs,
-    }
-    variant = merge({"backbone.small_stem": True}, recipe.small) if small else {}
-    defaults = merge(paper, variant, {"loader": default_executor()})
-    return merge(defaults, {"epochs": defaults["recipe_epochs"]})
-
-
-def _for_these_pixels(sample: Survey, pretrained: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
-    """Weights from --init keep their channels and statistics wherever the images can be given those."""
-    theirs, channels = pretrained.get("normalisation"), asked.get("channels")
-    if theirs and not channels and (len(theirs["mean"]), sample.channels) == (3, 1):
-        channels = 3
-    measured = sample.normalisation(channels and int(channels), asked.get("normalisation")).model_dump()
-    channels = len(measured["mean"])
-    if theirs and len(theirs["mean"]) == channels:
-        measured |= {key: value for key, value in theirs.items() if value is not None}
-    colour = {} if channels == 3 else dict.fromkeys(("saturation", "hue", "greyscale", "one_channel"), 0)
-    return {"channels": channels, "normalisation": measured, "views": colour}
-
-
-def _shuffle(index: Index) -> str:
-    return "blocks" if any(container.in_blocks for container in index.containers) else "full"
-
-
-def _image_size(side: int, largest: int) -> int:
-    """The usual shorter side, as a multiple of 8 or 32 so that patches and strides divide it."""
-    stride = 8 if side <= SMALL_IMAGE_SIZE else 32
-    return min(max(-(-side // stride) * stride, 16), largest)
-
-
-def _batch_size(usual: int, images: int, workers: int) -> int:
-    """A multiple of 8 where there is room, so that the default is the same for 1, 2, 4 and 8 workers."""
-    size = min(usual, images)
-    size -= size % 8 if size >= 8 else 0
-    return max(size - size % workers, workers)
 
 
 def _check(config: RunConfig, index: Index) -> None:

@@ -71,7 +71,9 @@ def _trained(
         }
         given = settings.model_dump(include=_PASSED_ON & settings.model_fields_set, exclude_none=True)
         method = {key: value for key, value in settings.method.items() if key != "name"}
-        Pretraining(folder, merge(own, asked, given, {"method": method}), runner.launcher, runner.console.quiet).run()
+        Pretraining(folder, merge(own, asked, given, {"method": method}), runner.launcher, runner.console.quiet).run(
+            kept=bool(settings.out)
+        )
         after = settings.but(
             encoder=str(folder.path), image_size=None, method={"name": f"evaluate:{settings.protocol}"}, backbone={}
         )

@@ -1,7 +1,6 @@
 """DeepCluster (Caron et al., 2018): k-means labels the images before each epoch, and the network learns the labels."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +8,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from untaught.core import (
+    Backbone,
     Backbones,
     Batch,
     Clock,
@@ -34,9 +34,9 @@ _PCA_SAMPLE = 2**16  # images
 class OnEdges(nn.Module):
     """A backbone behind a Sobel filter, which takes away colour as a shortcut."""
 
-    def __init__(self, backbone: Backbones) -> None:
+    def __init__(self, backbone: Backbone) -> None:
         super().__init__()
-        self.backbone = backbone(channels=2)
+        self.backbone = backbone
 
     def forward(self, x: Tensor) -> Tensor:
         return self.backbone(sobel(x).contiguous(memory_format=torch.channels_last))
@@ -72,9 +72,10 @@ class DeepCluster(Method):
 
     def __init__(self, config: Config, backbone: Backbones, data: Data) -> None:
         super().__init__(config, backbone, data)
-        self.network: Any = OnEdges(backbone) if config.sobel else backbone()
+        plain = backbone(channels=2 if config.sobel else None)
+        self.network = OnEdges(plain) if config.sobel else plain
         self.clusters = min(config.clusters, max(data.size // 8, 2))
-        self.head = SmallLinear((self.network.backbone if config.sobel else self.network).width, self.clusters)
+        self.head = SmallLinear(plain.width, self.clusters)
         self.register_buffer("labels", torch.zeros(data.size, dtype=torch.long))
         self.register_buffer("stability", torch.tensor(0.0))
 
