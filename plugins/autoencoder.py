@@ -96,7 +96,7 @@ class VAE(Autoencoder):
     class Config(Autoencoder.Config):
         pixel_std: PositiveFloat = 0.5  # of the Gaussian likelihood, in normalised units
 
-    recipe = Autoencoder.recipe.but({"small": {"method": {"code": 64, "pixel_std": 0.1}}})
+    recipe = Autoencoder.recipe.but({"small": {"method": {"code": 256, "pixel_std": 0.05}}})
 
     def __init__(self, config: Config, backbone: Backbones, data: Data) -> None:
         super().__init__(config, backbone, data)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 from torchvision.models.detection import FasterRCNN, MaskRCNN
@@ -17,6 +17,7 @@ from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 from untaught.core.backbones import Backbone, Backbones
 from untaught.core.evaluation.transfer import Transfer
 from untaught.core.method import Data, Loss, Recipe
+from untaught.core.optim.segments import Rule
 from untaught.core.optim.settings import Optimizer
 from untaught.core.step import Step
 from untaught.data_pipeline.annotations import (
@@ -75,15 +76,16 @@ class Dense(Transfer):
     class Config(Transfer.Config):
         annotations: str
         classes: list[str]
+        encoder_lr_scale: PositiveFloat = 0.2  # the new layers have more to learn
         width: PositiveInt | None = None  # of the pyramid; a quarter of the backbone's, from 64 to 256
 
     recipe = Recipe(
         epochs=12,
         batch_size=8,
         optimizer=Optimizer(
-            name="adamw", lr=4e-4, lr_scaling="none", weight_decay=0.05, warmup_epochs=0.5, clip_norm=10
+            name="adamw", lr=1e-3, lr_scaling="none", weight_decay=0.05, warmup_epochs=0.5, clip_norm=10
         ),
-        vit={"optimizer": {"lr": 2e-4}},
+        vit={"optimizer": {"lr": 5e-4}},
     )
     views = (View(crop=(0.6, 1), aspect=(0.5, 2), flip=0),)  # flips are drawn below, where the targets can follow
     label_maps = False
@@ -105,6 +107,9 @@ class Dense(Transfer):
         return torch.where(flips[:, None, None, None], x.flip(3), x), list(
             zip(images, crops, flips.tolist(), strict=True)
         )
+
+    def rules(self) -> list[Rule]:
+        return [*super().rules(), Rule(self.network, lr_scale=self.config.encoder_lr_scale)]
 
     def loss(self, out: dict[str, Tensor], step: Step) -> Loss:
         terms = {name: term.mean() for name, term in out.items()}
