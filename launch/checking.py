@@ -64,7 +64,7 @@ def small_run(name: str, asked: dict[str, Any], scratch: Path) -> Case:
         build_trainer(merge(_SMALL_RUN, {"data": case["data"], "max_steps": 0}), World(), scratch / "teacher").run()
         case = merge(case, {"method.teacher": str(scratch / "teacher")})
     if load_method(name).learns_from_relations and not case.keys() & {"pairs", "rankings"}:
-        case = merge(case, {"rankings": _write_rankings(case["data"], scratch / "rankings.csv")})
+        case = merge(case, {"rankings": _write_rankings(case, scratch / "rankings.csv")})
     try:
         build_trainer(case, World())
     except NeedsViT:
@@ -74,10 +74,14 @@ def small_run(name: str, asked: dict[str, Any], scratch: Path) -> Case:
     return case
 
 
-def _write_rankings(data: str, file: Path) -> str:
-    """Graded lists, which also serve as a graph. Each image lists the next few, which are mostly of its class."""
-    names = open_index(data).names()[:40]
-    rows = [f"{names[n]},{names[(n + gap) % 40]},{3 - gap}\n" for n in range(40) for gap in (1, 2, 3)[: 2 + n % 2]]
+def _write_rankings(case: Case, file: Path) -> str:
+    """Graded lists, which also serve as a graph. Each image lists others of its group of four."""
+    names = open_index(case["data"]).sample(case.get("limit"), case.get("seed", 0)).names()
+    rows = [
+        f"{names[n]},{names[n // 4 * 4 + (n + gap) % 4]},{3 - gap}\n"
+        for n in range(len(names) // 4 * 4)
+        for gap in (1, 2, 3)[: 2 + n % 2]
+    ]
     file.write_text("".join(["query,item,relevance\n", *rows]))
     return str(file)
 

@@ -22,13 +22,16 @@ from untaught.core.optim.torch_kernels import TorchKernels
 from untaught.core.registry import load_method
 from untaught.core.storage import as_path
 from untaught.core.tracking import versions
-from untaught.data_pipeline.errors import UserError
+from untaught.data_pipeline.errors import BadFile, UserError
 from untaught.data_pipeline.executors import default_executor
+from untaught.data_pipeline.fetcher import Fetcher
 from untaught.data_pipeline.index import Index
-from untaught.data_pipeline.listing import version
+from untaught.data_pipeline.listing import EXTENSIONS, version
 from untaught.data_pipeline.loader import Loader
 from untaught.data_pipeline.normalisation import Normalisation
+from untaught.data_pipeline.reader import open_picture
 from untaught.data_pipeline.settings import Settings
+from untaught.data_pipeline.several_labels import index_of_files
 from untaught.data_pipeline.sources import open_index
 from untaught.data_pipeline.stores import is_remote
 from untaught.data_pipeline.synthetic import generate_images
@@ -106,7 +109,11 @@ def first_locations(index: Index) -> list[str]:
 
 def _data(locations: list[str]) -> str:
     for location in locations:
-        with suppress(OSError):
+        with suppress(OSError, BadFile):
+            if location.lower().endswith(EXTENSIONS):
+                with closing(Fetcher(index_of_files([location]))) as fetcher:
+                    open_picture(fetcher.read(torch.tensor([0]))[0])
+                return "readable"
             if version(location) and (is_remote(location) or os.access(location, os.R_OK)):
                 return "readable"
     raise UserError(f"Cannot read {locations[0]} here, nor other files of the data.")

@@ -74,7 +74,10 @@ class SampledSoftmax(Method):
 
     def order(self, epoch: int) -> Tensor:
         if self.classes.num_embeddings < 2:
-            raise UserError("This method needs at least two classes: folders, a label column, or a graph from --pairs.")
+            raise UserError(
+                "This method needs at least two classes: folders, a label column, or a graph that "
+                "has two clusters at method.level."
+            )
         rows = self.data.shuffled(epoch)
         return rows[torch.isin(rows, self._known)] if len(self._known) < len(rows) else rows
 

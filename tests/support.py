@@ -41,7 +41,7 @@ METHODS = {
     "byol": {"method": {"name": "byol", "hidden": 32, "dim": 8}},
     "mocov2": {"method": {"name": "mocov2", "hidden": 32, "dim": 8, "queue": 40, "norm_group": 4}},
     "dino": {
-        "method": {"name": "dino", "hidden": 32, "dim": 8, "prototypes": 16, "centring": "average"},
+        "method": {"name": "dino", "hidden": 32, "dim": 8, "prototypes": 16, "centring": "average", "head_norm": False},
         "backbone": TINY_VIT,
         "views.local.count": 2,
     },

@@ -94,7 +94,10 @@ def run(protocol, encoder, data, steps, **more):
 
 @pytest.mark.slow
 def test_a_detector_learns(encoders, squares):
-    assert run("detect", encoders["simclr"], squares, 60, **{"method.regions": 16})["ap50"] > 20
+    assert (
+        run("detect", encoders["simclr"], squares, 60, **{"method.regions": 16, "method.encoder_lr_scale": 1})["ap50"]
+        > 20
+    )
 
 
 @pytest.mark.slow

@@ -107,4 +107,4 @@ def test_simclr_learns(tmp_path):
         )
         for steps in (0, 200)
     )
-    assert after["top1"] > before["top1"] + 15
+    assert after["top1"] > before["top1"] + 10

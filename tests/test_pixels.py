@@ -77,7 +77,7 @@ def test_each_operation_is_torchvisions(changes, device):
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
-@pytest.mark.parametrize("base", [PLAIN, PLAIN.but(crop=None, centre=0.875), EVERYTHING], ids=["crop", "centre", "all"])
+@pytest.mark.parametrize("base", [PLAIN, PLAIN.but(crop=None), EVERYTHING], ids=["crop", "centre", "all"])
 def test_multi_crop_agrees_with_torchvision(photos, executor, device, base, interpolation):
     index = open_index(photos)
     large, small = resolve_views([base, base.but(size=24, count=2)], 96, {"interpolation": interpolation})

@@ -97,12 +97,10 @@ def test_a_run_whose_checkpoints_were_deleted_is_never_overwritten(images, tmp_p
     assert len(metrics(tmp_path)) == 3
 
 
-def test_a_run_that_saved_nothing_starts_again_with_mended_data_and_settings(images, tmp_path):
+def test_a_run_that_saved_nothing_starts_again_with_other_data_and_settings(images, tmp_path):
     data = shutil.copytree(images, tmp_path / "data")
-    whole = (data / "dots/5.jpg").read_bytes()
-    (data / "dots/5.jpg").write_bytes(whole[:-40])
-    with pytest.raises(UserError, match="truncated"):
-        train(data, tmp_path / "run", max_steps=7, image_size=16)
+    with pytest.raises(UserError, match="not finite"):
+        train(data, tmp_path / "run", custom("Unstable"), **{"method.bad": [0, 1, 2]})
     assert (tmp_path / "run/config.yaml").exists()
     (data / "dots/5.jpg").unlink()
     assert train(data, tmp_path / "run", max_steps=14, batch_size=8)["step"] == 14

@@ -32,7 +32,10 @@ def plan(data, tmp_path, hardware=LAPTOP, **asked):
         ({"backbone": "resnet81"}, "Unknown backbone 'resnet81'.*resnet18"),
         ({"backbone": {"name": "resnet18", "depht": 3}}, "depht"),
         ({"method": "mae"}, "convnet_tiny is not a plain ViT"),
-        ({"backbone": {"name": "vit_tiny_patch16_224", "depth": 1, "patch_size": 5}}, "divisible by patch size"),
+        (
+            {"backbone": {"name": "vit_tiny_patch16_224", "depth": 1, "patch_size": 5}, "image_size": 16},
+            "divisible by patch size",
+        ),
         ({"method.temprature": 1}, "Unknown setting method.temprature. Did you mean temperature"),
         ({"optimizer.learning_rate": 1}, "Unknown setting optimizer.learning_rate.*lr_scaling"),
         ({"epoch": 1}, "Unknown setting epoch. Did you mean epochs"),
