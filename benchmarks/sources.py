@@ -3,7 +3,7 @@
 python benchmarks/sources.py manifest data/cifar10/train
 python benchmarks/sources.py folder data/cifar10/train
 python benchmarks/sources.py bad data/cifar10/train
-unshare -rn sh -c 'ip link set lo up && python benchmarks/sources.py s3 data/imagenet-sample'   # needs `weed`
+unshare -rn sh -c 'ip link set lo up && python benchmarks/sources.py s3 data/imagenet-sample [OPTIONS]'
 """
 
 import asyncio
@@ -120,17 +120,17 @@ async def delaying_proxy():
 
 
 def s3(scratch, data, *options):
-    """Photographs are linked up to 3,000, so that a tenth of them is a cache worth the name."""
+    """Photographs are linked up to 10,000, so that a tenth of them is a cache worth the name."""
     import s3fs
 
     os.environ.update(AWS_ACCESS_KEY_ID="a", AWS_SECRET_ACCESS_KEY="b", AWS_EC2_METADATA_DISABLED="true")
     os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:8400"
     files = files_of(data)
-    for number in range(max(len(files), 3000)):
+    for number in range(max(len(files), 10_000)):
         (link := scratch / f"data/{number // 1000}/{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(files[number % len(files)])
     start = time.perf_counter()
-    result = pack(scratch / "data", out=scratch / "shards", shard_size=max(len(files), 3000) // 10, quiet=True)
+    result = pack(scratch / "data", out=scratch / "shards", shard_size=max(len(files), 10_000) // 10, quiet=True)
     print(f"pack: {result['images'] / (time.perf_counter() - start):,.0f} images/s")
     size = sum(file.stat().st_size for file in (scratch / "shards").glob("*.tar"))
     (scratch / "store").mkdir()
@@ -149,7 +149,7 @@ def s3(scratch, data, *options):
                 break
             time.sleep(1)
         contenders = [[scratch / "data"], ["s3://data/shards", f"--set=cache_size={size // 10_000}kB"]]
-        against(f"S3, {size / 1e6:.0f} MB", contenders, scratch, "--epochs", "1", "--log-every", "2", *options)
+        against(f"S3, {size / 1e6:.0f} MB", contenders, scratch, "--max-steps", "36", "--log-every", "3", *options)
     finally:
         server.kill()
 

@@ -24,7 +24,9 @@ class Blocks:
         container, offset, length = index.places_of(rows := torch.arange(len(index))).unbind(1)
         total = max(int(length.sum()), 1)
         window_bytes = min(_WINDOW_SHARE * total, _WINDOW_BYTES)
-        size = int(min(max(window_bytes / 256, _BLOCK_BYTES[0]), _BLOCK_BYTES[1]))
+        # Many blocks in the window mix well, but a request for only a few images costs more than they do.
+        size = int(max(window_bytes / 256, min(16 * total / len(index), window_bytes / _WINDOW_BLOCKS[0])))
+        size = min(max(size, _BLOCK_BYTES[0]), _BLOCK_BYTES[1])
         spans = torch.tensor([{"tar": size, "parquet": 2**ROW_BITS}.get(c.kind, 0) for c in index.containers])[
             container
         ]

@@ -21,7 +21,8 @@ from untaught.data_pipeline.shards import row_group_block
 from untaught.data_pipeline.stores import download, is_remote, patiently
 
 LARGEST_FILE = 2**32  # bytes
-_DOWNLOADS_AT_ONCE = 32
+_DOWNLOADS_AT_ONCE, _MOST_AHEAD = 32, 2048
+_USUAL_FILE = 2**17  # bytes, where the index has no lengths
 _NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN)
 
 Fetch = tuple[str, Callable[[], bytes]]  # a key in the cache, and how to fill it
@@ -43,6 +44,13 @@ class Fetcher:
     @cached_property
     def _cache(self) -> BlockCache:
         return BlockCache(size_in_bytes(self._cache_size))
+
+    @cached_property
+    def reach(self) -> int:
+        """How many images to read ahead: not so many that they push out of the cache what is still needed."""
+        lengths = self.index.places_of(torch.linspace(0, len(self.index) - 1, 256, dtype=torch.float64).long())[:, 2]
+        each = int(lengths.sum()) // 256 or _USUAL_FILE
+        return min(size_in_bytes(self._cache_size) // (8 * each), _MOST_AHEAD)
 
     def read_ahead(self, rows: Tensor) -> bool:
         """Starts the downloads that these rows will need, and says whether they need any."""

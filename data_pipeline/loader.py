@@ -23,8 +23,6 @@ from untaught.data_pipeline.resident import ResidentImages
 from untaught.data_pipeline.threads import ChunkedPool, run_ahead
 from untaught.data_pipeline.views import View
 
-_READ_AHEAD = 2048  # images whose downloads have started
-
 
 @dataclass(frozen=True)
 class Loader:
@@ -100,7 +98,7 @@ class _Stages:
             rows = request.rows.flatten()
             remote |= self.fetcher.read_ahead(rows[resident.sizes[rows, 0] == 0] if resident else rows)
             waiting.append(request)
-            if not remote or len(waiting) > max(_READ_AHEAD // len(rows), 2):
+            if not remote or len(waiting) > max(self.fetcher.reach // len(rows), 1):
                 yield waiting.popleft()
         yield from waiting
 
