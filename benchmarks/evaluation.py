@@ -3,7 +3,7 @@
 python benchmarks/evaluation.py agreement data/cifar10 RUN     # kNN, linear and mAP against scikit-learn
 python benchmarks/evaluation.py preprocessing data/imagenet-sample
 python benchmarks/evaluation.py bank                           # kNN over a million features
-python benchmarks/evaluation.py detect data/bccd
+python benchmarks/evaluation.py detect data/bccd EPOCHS
 python benchmarks/evaluation.py monitors data/cifar10/train    # their cost, and a collapse
 """
 
@@ -105,7 +105,7 @@ def bank(scratch):
     print(f"scikit-learn: {seconds:.1f} s")
 
 
-def detect(scratch, data, *starts):
+def detect(scratch, data, epochs, *starts):
     blank = {"backbone": "resnet18", "max_steps": 0, "image_size": 224, "set": "tracking=none", "quiet": True}
     encoders = {
         "pretrained": PRETRAINED,
@@ -113,7 +113,7 @@ def detect(scratch, data, *starts):
     }
     for name in starts or encoders:
         settings = {"method.width": 64, "method.regions": 32, "tracking": "none"}
-        budget = {"epochs": 2, "batch_size": 4, "image_size": 256}
+        budget = {"epochs": float(epochs), "batch_size": 4, "image_size": 256}
         print(
             name,
             json.dumps(evaluate("detect", encoders[name], train=data, test=data, set=settings, quiet=True, **budget)),
