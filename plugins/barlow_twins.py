@@ -1,5 +1,7 @@
 """Barlow Twins (Zbontar et al., 2021): the two views' cross-correlation matrix should be the identity."""
 
+from typing import Any
+
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
@@ -21,14 +23,28 @@ from untaught.core import (
 )
 
 
-class BarlowTwins(Method):
+class Expanded(Method):
+    """Two views through one wide projector, which VICReg has too."""
+
+    family = "information maximisation"
+    views = ASYMMETRIC
+
+    def __init__(self, config: Any, backbone: Backbones, data: Data) -> None:
+        super().__init__(config, backbone, data)
+        self.backbone = backbone()
+        self.projector = mlp(self.backbone.width, config.hidden, config.hidden, config.dim, last_bias=False)
+
+    def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        return {"z": torch.stack([self.projector(self.backbone(x)) for x in batch.views], 1)}
+
+
+class BarlowTwins(Expanded):
     class Config(Settings):
         off_diagonal: NonNegativeFloat = 0.0051  # λ
         vector_lr_scale: NonNegativeFloat = 0.024  # for biases and norm parameters, which LARS does not adapt
         hidden: PositiveInt = 8192
         dim: PositiveInt = 8192
 
-    family = "information maximisation"
     collapse_advice = "Raise method.off_diagonal, or lower optimizer.lr."
     recipe = Recipe(
         epochs=1000,
@@ -41,15 +57,6 @@ class BarlowTwins(Method):
             "views": {"crop": (0.25, 1), "blur": 0},
         },
     )
-    views = ASYMMETRIC
-
-    def __init__(self, config: Config, backbone: Backbones, data: Data) -> None:
-        super().__init__(config, backbone, data)
-        self.backbone = backbone()
-        self.projector = mlp(self.backbone.width, config.hidden, config.hidden, config.dim, last_bias=False)
-
-    def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        return {"z": torch.stack([self.projector(self.backbone(x)) for x in batch.views], 1)}
 
     def loss(self, out: dict[str, Tensor], step: Step) -> Loss:
         """Equation 1, standardised over the global batch."""

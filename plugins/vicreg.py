@@ -7,23 +7,11 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from untaught.core import (
-    ASYMMETRIC,
-    Backbones,
-    Batch,
-    Data,
-    Loss,
-    Method,
-    Optimizer,
-    Recipe,
-    Settings,
-    Step,
-    cross_products,
-    mlp,
-)
+from untaught.core import Loss, Optimizer, Recipe, Settings, Step, cross_products
+from untaught.plugins.barlow_twins import Expanded
 
 
-class VICReg(Method):
+class VICReg(Expanded):
     class Config(Settings):
         invariance: NonNegativeFloat = 25
         variance: NonNegativeFloat = 25
@@ -31,7 +19,6 @@ class VICReg(Method):
         hidden: PositiveInt = 8192
         dim: PositiveInt = 8192
 
-    family = "information maximisation"
     collapse_advice = "Raise method.variance against method.invariance, or lower optimizer.lr."
     recipe = Recipe(
         epochs=1000,
@@ -44,15 +31,6 @@ class VICReg(Method):
             "views": {"crop": (0.25, 1), "blur": 0},
         },
     )
-    views = ASYMMETRIC
-
-    def __init__(self, config: Config, backbone: Backbones, data: Data) -> None:
-        super().__init__(config, backbone, data)
-        self.backbone = backbone()
-        self.expander = mlp(self.backbone.width, config.hidden, config.hidden, config.dim, last_bias=False)
-
-    def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        return {"z": torch.stack([self.expander(self.backbone(x)) for x in batch.views], 1)}
 
     def loss(self, out: dict[str, Tensor], step: Step) -> Loss:
         """Equation 6, with the variance term halved as in the reference code."""
