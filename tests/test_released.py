@@ -11,9 +11,10 @@ from support import metrics
 
 from untaught.core import load_encoder
 from untaught.data_pipeline.synthetic import generate_images
-from untaught.launch import pretrain
+from untaught.launch import inspect, pretrain
 
 RUNS = sorted(config.parent for config in Path(__file__).with_name("released").glob("*/*/config.yaml"))
+PACKS = sorted(Path(__file__).with_name("released").glob("*/packed"))
 THEIR_DATA = "/tmp/images"
 
 
@@ -29,3 +30,10 @@ def test_its_encoder_gives_the_same_features_and_it_resumes_to_the_same_losses(r
     pq.write_table(index.replace_schema_metadata({"untaught": about}), copy / "index.parquet")
     assert pretrain(data, out=copy, set="device=cpu")["step"] == 4
     assert [row["loss"] for row in metrics(copy)] == pytest.approx([row["loss"] for row in metrics(run)], rel=2e-3)
+
+
+@pytest.mark.parametrize("pack", PACKS, ids=lambda pack: pack.parent.name)
+def test_its_packed_data_is_whole(pack, images):
+    found = inspect(pack, quiet=True)
+    assert (found["images"], found["bad_files"]) == (40, [])
+    assert sorted(found["classes"]) == sorted(folder.name for folder in images.iterdir())
