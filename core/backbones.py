@@ -45,6 +45,7 @@ class Backbone(nn.Module):
     """From images [b, channels, height, width] to features [b, width]."""
 
     number: int | None = None  # of the factory's call that built it, or the one that it is a copy of
+    kept_tokens: Callable[[int, int], Tensor | None] | None = None  # the engine's choice for a student, under --fast
 
     def __init__(self, settings: BackboneSettings, arguments: dict[str, Any], pretrained: bool = False) -> None:
         super().__init__()
@@ -69,6 +70,10 @@ class Backbone(nn.Module):
             raise UserError(f"Cannot download the weights of {name}: {error}") from None
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.training and self.kept_tokens:
+            keep = self.kept_tokens(len(images), math.prod(side // self.patch_size for side in images.shape[2:]))
+            if keep is not None:
+                return self.model.forward_head(self.tokens(images, keep))
         return self.model(images)
 
     @property

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, Positiv
 
 from untaught.core.backbones import BackboneSettings
 from untaught.core.clock import Clock
+from untaught.core.fast import Fast
 from untaught.core.optim.settings import Optimizer
 from untaught.data_pipeline.cache import DEFAULT_SIZE, size_in_bytes
 from untaught.data_pipeline.executors import ExecutorName
@@ -47,6 +48,11 @@ def _steps_or_duration(value: Any) -> int | str:
     return int(value) if str(value).isdecimal() and int(value) > 0 else _duration(value)
 
 
+def _switch(value: Any) -> Any:
+    """True is a group of settings with its defaults, and false is none."""
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
 Duration = Annotated[str, BeforeValidator(_duration)]
 Size = Annotated[str, BeforeValidator(lambda size: size_in_bytes(size) and size)]
 Interval = Annotated[int | str, BeforeValidator(_steps_or_duration)]
@@ -61,6 +67,8 @@ class Layout(Settings):
     micro_batch: PositiveInt | None = None
     activation_checkpointing: bool = False
     offload_optimizer: bool = False
+    compile: bool | None = None  # by default for a long run on a GPU
+    profile: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
     loader_threads: PositiveInt | None = None
     address: str | None = None
@@ -77,7 +85,8 @@ class Layout(Settings):
         return Layout.parse(self.model_dump(include=set(Layout.model_fields)))
 
     @property
-    def uses_deepspeed(self) -> bool:
+    def distributed(self) -> bool:
+        """Whether the workers are processes of their own, in a process group."""
         return self.workers > 1 or bool(self.zero)
 
 
@@ -111,6 +120,7 @@ class RunConfig(Layout):
     norm_batch: PositiveInt | None = None
     image_size: int = Field(ge=8, le=8192)
     precision: Literal["auto", "bf16", "fp32"] = "auto"
+    fast: Annotated[Fast | None, BeforeValidator(_switch)] = None
     method: MethodSettings
     method_source: str | None = None  # a digest of a user's own method
     backbone: BackboneSettings

@@ -16,6 +16,7 @@ from untaught.core.method import Loss, Method
 from untaught.core.optim.flat import FlatOptimizer
 from untaught.core.optim.segments import SegmentTable
 from untaught.core.passes import Passes
+from untaught.core.replicas import Replicas
 from untaught.core.scan import Embed, Scan
 from untaught.core.sharding import Replicated
 from untaught.core.world import World
@@ -29,7 +30,7 @@ class Engine(Passes):
     def __init__(self, method: Method, config: RunConfig, world: World) -> None:
         super().__init__(method, config, world)
         self.optimizer = FlatOptimizer(SegmentTable(method, config.optimizer, method.rules()))
-        sharding = STAGES[config.zero or 0] if config.uses_deepspeed else Replicated
+        sharding = STAGES[config.zero] if config.zero else Replicas if world.size > 1 else Replicated
         self.sharding = sharding(method, self.optimizer, world, config.offload_optimizer)
         self._stores = [module for module in method.modules() if isinstance(module, RowStore)]
 
@@ -45,25 +46,33 @@ class Engine(Passes):
             losses = [self._direct(batch, number, clock) for number, batch in enumerate(batches)]
         else:
             losses = [self._cached(batches, clock)]
-        self.optimizer.prepare(clock)
-        self.sharding.step()
-        with torch.no_grad():
+        with self.stopwatch("optimizer"):
+            self.optimizer.prepare(clock)
+            self.sharding.step()
+        with torch.no_grad(), self.stopwatch("state"):
             self._move_state(losses, clock, self.finite)
             metrics = _mean([{"loss": loss.value, **loss.metrics} for loss in losses])
         return {**metrics, "grad_norm": self.optimizer.grad_norm.to(self.world.device)}
 
     def _direct(self, batch: Batch, number: int, clock: Clock) -> Loss:
-        return self._differentiate(lambda: self.score(self.embed(batch, number, clock), clock), 1 / self.micro_steps)
+        last = number == self.micro_steps - 1
+        return self._differentiate(
+            lambda: self.score(self.embed(batch, number, clock), clock), 1 / self.micro_steps, last
+        )
 
-    def _differentiate(self, work: Callable[[], Loss], weight: float = 1.0) -> Loss:
+    def _differentiate(self, work: Callable[[], Loss], weight: float = 1.0, last: bool = False) -> Loss:
         losses = []
 
         def weighted() -> Tensor:  # DeepSpeed hooks the backward pass onto a result that is a plain tensor
             losses.append(work())
             return losses[0].value * weight
 
-        self.sharding.backward(self.sharding.call(weighted))
+        self._backward(self.sharding.call(weighted), last)
         return losses[0]
+
+    def _backward(self, value: Tensor, last: bool) -> None:
+        with self.stopwatch("backward"):
+            self.sharding.backward(value, last)
 
     def _cached(self, batches: Sequence[Batch], clock: Clock) -> Loss:
         """The whole batch's gradient in one micro-batch's memory: embed without a graph, score, then replay."""
@@ -82,7 +91,7 @@ class Engine(Passes):
 
         with self.remembering(teacher_outputs, replaying=True):
             for number in range(len(batches)):
-                self.sharding.backward(self.sharding.call(partial(surrogate, number)))
+                self._backward(self.sharding.call(partial(surrogate, number)), number == len(batches) - 1)
         return loss
 
     def _move_state(self, losses: Sequence[Loss], clock: Clock, finite: Tensor) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from untaught.core.world import World
+from untaught.data_pipeline.devices import to_device
 from untaught.data_pipeline.errors import UserError
 
 
@@ -29,6 +30,14 @@ class Grouping:
         """The number of this worker's examples in each group that it has any of."""
         groups, counts = self.own.unique(return_counts=True)
         return dict(zip(groups.tolist(), counts.tolist(), strict=True))
+
+    def prepare(self, rows: int) -> bool:
+        """Does the host's part of splitting so many rows. False unless the rest can go into a compiled graph."""
+        if self.shared or rows % len(self.own):
+            return False
+        if len(self.own_groups) > 1:
+            self._order(rows // len(self.own))
+        return True
 
     def split(self, x: Tensor) -> list[Tensor]:
         copies = self.copies(x)
@@ -57,6 +66,6 @@ class Grouping:
         """The permutation that sorts rows by group and its inverse, or None where they are sorted already."""
         if copies not in self._orders:
             order = self.own.repeat(copies).argsort(stable=True)
-            there, back = torch.stack([order, order.argsort()]).to(self.sharers.device, non_blocking=True)
+            there, back = to_device(torch.stack([order, order.argsort()]), self.sharers.device)
             self._orders[copies] = None if order.equal(torch.arange(len(order))) else (there, back)
         return self._orders[copies]

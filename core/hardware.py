@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from untaught.data_pipeline.devices import has_triton
 from untaught.data_pipeline.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
@@ -28,6 +29,7 @@ class Hardware:
     cores: int
     host_memory: int
     cpu_bf16: bool
+    triton: bool = False
 
     @staticmethod
     def detect() -> "Hardware":
@@ -41,6 +43,7 @@ class Hardware:
             host_memory=memory_limit(),
             # Without these instructions bf16 is emulated, and slower than fp32.
             cpu_bf16=torch.cpu._is_avx512_bf16_supported(),
+            triton=bool(gpus) and has_triton(torch.device("cuda", 0)),
         )
 
     @staticmethod
@@ -53,6 +56,7 @@ class Hardware:
             cores=sum(node.cores for node in nodes),
             host_memory=min(node.host_memory for node in nodes) * len(nodes),
             cpu_bf16=all(node.cpu_bf16 for node in nodes),
+            triton=all(node.triton for node in nodes),
         )
 
     def choose(self, device: str, precision: str, workers: int = 1) -> tuple[str, str]:

@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -37,7 +36,8 @@ class Prototypes(nn.Module):
         self.gain = nn.Parameter(torch.ones(count, 1)) if gain else None
 
     def forward(self) -> Tensor:
-        return F.normalize(self.weight) if self.gain is None else F.normalize(self.weight) * self.gain
+        gain = torch.ones_like(self.weight[:, :1]) if self.gain is None else self.gain
+        return torch._weight_norm(self.weight, gain)  # one pass each way, where `normalize` takes six
 
 
 class ImageDecoder(nn.Sequential):

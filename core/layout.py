@@ -10,6 +10,7 @@ from untaught.data_pipeline.errors import UserError
 
 USUAL_NORM_BATCH = 256
 _FEWEST_NORM_BATCH = 32  # when only an awkward batch size, not memory, would make it smaller
+_LONG_RUN = 1000  # steps, which repay a minute or two of compiling
 _EFFICIENT_MICRO_BATCH = 32  # below this, a higher ZeRO stage is worth its traffic
 
 
@@ -68,6 +69,7 @@ def fit_to_hardware(config: RunConfig, findings: Findings, hardware: Hardware) -
             min(choice.rows_per_worker, _EFFICIENT_MICRO_BATCH),
         ),
     )
+    config = config.but(compile=_compiles(config, findings, hardware))
     if not findings.has_batch_norm:
         return config
     norm_batch = config.norm_batch or _norm_batch(config.workers * config.rows_per_worker)
@@ -79,6 +81,15 @@ def fit_to_hardware(config: RunConfig, findings: Findings, hardware: Hardware) -
     if norm_batch < 2:
         raise UserError("BatchNorm needs at least 2 images at a time. Raise --micro-batch or --batch-size.")
     return config.but(norm_batch=norm_batch)
+
+
+def _compiles(config: RunConfig, findings: Findings, hardware: Hardware) -> bool:
+    obstacle = "ZeRO-3, which swaps weights in and out" if config.zero == 3 else None
+    obstacle = "a method with double_backward" if findings.double_backward else obstacle
+    if config.compile and obstacle:
+        raise UserError(f"compile=true does not work with {obstacle}.")
+    worth_it = config.device == "cuda" and hardware.triton and config.clock(findings.epoch_size).total >= _LONG_RUN
+    return worth_it and not obstacle if config.compile is None else config.compile
 
 
 def _micro_batch(config: RunConfig, findings: Findings, hardware: Hardware) -> int:

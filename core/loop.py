@@ -12,6 +12,7 @@ from torch import Tensor
 
 from untaught.core.config import RunConfig
 from untaught.core.engine import Engine
+from untaught.core.fast import shrunk
 from untaught.core.method import Method
 from untaught.core.world import World
 from untaught.data_pipeline.batch import Batch
@@ -46,27 +47,32 @@ class Loop:
                 asked = time.perf_counter()
 
     def batches(self) -> Generator[list[Batch], None, None]:
-        """Each step's micro-batches. Loading runs ahead, but never past a refresh, which may change the order."""
+        """Each step's micro-batches. Loading runs ahead, but never past a refresh or a change of size."""
         start, total = self.clock.index, self.clock.total
         while start < total:
             if self._refresh_due(start):
                 began = time.perf_counter()
                 self.engine.refresh(replace(self.clock, index=start), self.loader)
                 self.waited -= time.perf_counter() - began  # that is the method's work
-            micro_steps = self.engine.micro_steps
-            with closing(self.loader.load(self._requests(start), ahead=micro_steps + 1)) as loaded:
+            micro_steps, loader = self.engine.micro_steps, self.loader
+            if (share := self._size(start)) < 1:
+                loader = replace(loader, views=shrunk(loader.views, share, self.method))
+            with closing(loader.load(self._requests(start), ahead=micro_steps + 1)) as loaded:
                 while batches := list(islice(loaded, micro_steps)):
                     start += 1
                     yield batches
+
+    def _size(self, step: int) -> float:
+        return self.engine.effort(replace(self.clock, index=step)).size
 
     def _refresh_due(self, step: int) -> bool:
         return self.method.refresh_due(replace(self.clock, index=step))
 
     def _requests(self, start: int) -> Iterator[Request]:
-        """This worker's part of every micro-step from `start` to the next refresh."""
+        """This worker's part of every micro-step from `start` to the next refresh or change of size."""
         stream, size = Stream(self.method.order, self.clock.epoch_size), self.config.batch_size
         for step in range(start, self.clock.total):
-            if step > start and self._refresh_due(step):
+            if step > start and (self._refresh_due(step) or self._size(step) != self._size(start)):
                 return
             rows = stream.take(step * size, size)
             places = torch.arange(size).view(self.engine.micro_steps, self.world.size, -1)[:, self.world.rank]

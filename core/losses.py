@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from untaught.core.step import Step
-from untaught.core.tiles import similarity_logsumexp
+from untaught.core.tiles import similarity_logsumexp, weighted_logsumexp
 
 
 def info_nce(
@@ -13,21 +13,31 @@ def info_nce(
 ) -> Tensor:
     """The mean cross-entropy of picking key `positive[i]` for query i, among all keys but `exclude[i]`."""
     queries = queries / temperature
-    return (similarity_logsumexp(queries, keys, exclude) - (queries * keys[positive]).sum(1)).mean()
+    share = queries.new_full((), 1 / len(queries))
+    return weighted_logsumexp(queries, keys, share, exclude) - (queries * keys[positive]).sum(1).mean()
 
 
-def soft_cross_entropy(queries: Tensor, keys: Tensor, targets: Tensor) -> Tensor:
+def soft_cross_entropy(queries: Tensor, keys: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
     """H(p, softmax(queries @ keys.T)) for each query [..., d], given `targets` = p @ keys, as from `soft_assign`.
 
-    It is linear in p, so nothing as wide as the keys are many is needed.
+    It is linear in p, so nothing as wide as the keys are many is needed. With `weights` [...] it returns the
+    weighted sum, which takes one pass less.
     """
-    return similarity_logsumexp(queries, keys) - (queries * targets).sum(-1)
+    agreement = (queries * targets).sum(-1)
+    if weights is None:
+        return similarity_logsumexp(queries, keys) - agreement
+    weights = weights.to(agreement.dtype)
+    return weighted_logsumexp(queries, keys, weights) - (agreement * weights).sum()
 
 
 def cross_view_entropy(queries: Tensor, keys: Tensor, targets: Tensor) -> Tensor:
     """`soft_cross_entropy` of views [b, V, d] against those of the first G, [b, G, d]: its mean over other views."""
-    pairs = (similarity_logsumexp(queries, keys)[:, None] - targets @ queries.mT).mean(0)  # [G, V]
-    return (pairs.sum() - pairs.diagonal().sum()) / (pairs.numel() - len(pairs))
+    others = 1 - torch.eye(targets.shape[1], queries.shape[1], dtype=queries.dtype, device=queries.device)  # [G, V]
+    # Each view meets the mean of the other views' targets, once.
+    counts = others.sum(0)
+    return soft_cross_entropy(
+        queries, keys, (others / counts.clamp(min=1)).T @ targets, counts / counts.sum() / len(queries)
+    )
 
 
 def cross_products(x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:

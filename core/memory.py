@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from untaught.core.clustering import pca_whitening
 from untaught.core.scan import Embed, Scan
 from untaught.core.step import Step
+from untaught.data_pipeline.devices import to_device
 from untaught.data_pipeline.views import View
 
 
@@ -76,7 +77,7 @@ class MemoryBank(RowStore):
         The whole batch shares its noise rows, which turns gigabytes of look-ups into one matrix product.
         """
         size, count = len(self.rows), min(negatives, len(self.rows))
-        noise = torch.randint(size, (count,), generator=step.rng).to(z.device, non_blocking=True)
+        noise = to_device(torch.randint(size, (count,), generator=step.rng), z.device)
         logits = torch.cat([(z * self.rows[index]).sum(1, keepdim=True), z @ self.rows[noise].T], 1) / temperature
         partition = torch.where(partition > 0, partition, size * step.mean(logits.detach().exp().mean(1)))
         odds = logits - partition.log() - math.log(count / size)  # log of P / (K/N)

@@ -16,6 +16,7 @@ from untaught.core.scan import Scan
 from untaught.core.step import Step
 from untaught.data_pipeline.batch import Batch
 from untaught.data_pipeline.blocks import Blocks
+from untaught.data_pipeline.devices import to_device
 from untaught.data_pipeline.normalisation import Normalisation
 from untaught.data_pipeline.randomness import Key, generator, permutation
 from untaught.data_pipeline.relations import Relations
@@ -50,8 +51,7 @@ class Data:
     def pixels(self, images: Tensor) -> Tensor:
         """Normalised images back in [0, 1]."""
         mean, std = (
-            torch.tensor(x).to(images.device, non_blocking=True)
-            for x in (self.normalisation.mean, self.normalisation.std)
+            to_device(torch.tensor(x), images.device) for x in (self.normalisation.mean, self.normalisation.std)
         )
         return images * std[:, None, None] + mean[:, None, None]
 
@@ -101,6 +101,7 @@ class Method(nn.Module):
     needs_labels: ClassVar[bool] = False  # a Python data set is searched for its labels only then
     learns_from_relations: ClassVar[bool] = False  # it takes --pairs and --rankings, and feature vectors as items
     double_backward: ClassVar[bool] = False  # `embed` calls torch.autograd.grad with create_graph
+    any_size: ClassVar[bool] = True  # `embed` takes smaller views than it was built for, as --fast gives it
     embedding: ClassVar[str] = "z"  # the output of `embed` that monitors watch for a collapse, if there is one
     collapse_advice: ClassVar[str] = (
         "Try a lower optimizer.lr or a longer warm-up, and look at the views with `preview`."

@@ -15,6 +15,7 @@ from untaught.core.grouping import Grouping
 from untaught.core.surgery import replace_layers
 from untaught.core.synced_norm import SyncedBatchNorm, native_statistics_are_rough
 from untaught.core.world import World
+from untaught.data_pipeline.devices import to_device
 from untaught.data_pipeline.errors import UserError
 
 
@@ -26,6 +27,7 @@ class NormGroups:
         self._micro_step = self.current = Grouping(self._rows // norm_batch, norm_batch, world)
         self._whole_batch = Grouping(torch.zeros(batch_size, dtype=torch.long), batch_size, world)
         self.recording = True
+        self._momenta: Tensor | None = None
         replace_layers(model, self._substitute)
         self._layers = [layer for layer in model.modules() if isinstance(layer, GroupedBatchNorm)]
 
@@ -77,16 +79,22 @@ class NormGroups:
 
     def commit(self, finite: Tensor) -> None:
         """Moves the running statistics once, towards their mean over the step's groups and calls."""
-        layers = [layer for layer in self._layers if layer.seen]
-        if not layers:
+        if not (layers := [layer for layer in self._layers if layer.running_mean is not None]):
             return
-        seen = [torch.stack(layer.seen).mean(0) for layer in layers]
-        everywhere = self._world.mean(torch.cat(seen, 1)).split([layer.num_features for layer in layers], 1)
-        for layer, statistics in zip(layers, everywhere, strict=True):
-            for running, new in zip((layer.running_mean, layer.running_var), statistics, strict=True):
-                torch.where(finite, running.lerp(new, layer.momentum), running, out=running)
-            layer.num_batches_tracked += finite
-            layer.seen.clear()
+        # All layers side by side, or a GPU would get hundreds of tiny launches.
+        tallies, widths = [layer.tally for layer in layers], [layer.num_features for layer in layers]
+        tally = self._world.mean(torch.cat(tallies, 1))
+        if self._momenta is None:
+            momenta = torch.tensor([layer.momentum for layer in layers], dtype=tally.dtype)
+            self._momenta = to_device(momenta.repeat_interleave(torch.tensor(widths)), tally.device)
+        moves = finite & (tally[2] > 0)
+        for name, total in zip(("running_mean", "running_var"), tally, strict=False):
+            running = torch.cat(buffers := [getattr(layer, name) for layer in layers])
+            moved = torch.where(moves, running.lerp(total / tally[2], self._momenta), running)
+            torch._foreach_copy_(buffers, moved.split(widths))
+        counts = [part[0] for part in moves.long().split(widths)]
+        torch._foreach_add_([layer.num_batches_tracked for layer in layers], counts)
+        torch._foreach_zero_(tallies)
 
 
 class GroupedBatchNorm(nn.Module):
@@ -97,6 +105,7 @@ class GroupedBatchNorm(nn.Module):
     running_mean: Tensor
     running_var: Tensor
     num_batches_tracked: Tensor
+    tally: Tensor  # [3, features] over this step's calls: the sums of means, of unbiased variances and of ones
 
     def __init__(self, layer: Any, groups: NormGroups) -> None:
         super().__init__()
@@ -108,7 +117,8 @@ class GroupedBatchNorm(nn.Module):
         for name, child in layer.named_children():  # timm's dropout and activation, in their order
             self.add_module(name, child)
         self.groups = groups
-        self.seen: list[Tensor] = []  # [2, features] mean and unbiased variance, one for each call of this step
+        tally = None if layer.running_mean is None else layer.running_mean.new_zeros(3, layer.num_features)
+        self.register_buffer("tally", tally, persistent=False)
 
     def reset_parameters(self) -> None:
         for name, value in (("weight", 1), ("bias", 0), ("running_mean", 0), ("running_var", 1)):
@@ -120,7 +130,7 @@ class GroupedBatchNorm(nn.Module):
         if self.training or not tracked:
             x, statistics = self._normalise(x, self.groups.current)
             if tracked and self.groups.recording:
-                self.seen.append(statistics)
+                self.tally.add_(F.pad(statistics, (0, 0, 0, 1), value=1))
         else:
             x = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
         for child in self.children():
@@ -129,13 +139,15 @@ class GroupedBatchNorm(nn.Module):
 
     def _normalise(self, x: Tensor, grouping: Grouping) -> tuple[Tensor, Tensor]:
         parts = grouping.split(x)
-        if grouping.shared or native_statistics_are_rough(x):
+        if grouping.shared or (native_statistics_are_rough(x) and not torch.compiler.is_compiling()):
             *parts, statistics = SyncedBatchNorm.apply(grouping, self.eps, self.weight, self.bias, *parts)
             return grouping.join(parts), statistics
         # With momentum 1, the native kernel hands back each group's statistics.
-        statistics = x.new_zeros(len(parts), 2, self.num_features, dtype=torch.promote_types(x.dtype, torch.float32))
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        found = [[x.new_zeros(self.num_features, dtype=dtype) for _ in range(2)] for _ in parts]
         parts = [
             F.batch_norm(part, mean, var, self.weight, self.bias, training=True, momentum=1.0, eps=self.eps)
-            for part, (mean, var) in zip(parts, statistics, strict=True)
+            for part, (mean, var) in zip(parts, found, strict=True)
         ]
-        return grouping.join(parts), statistics.mean(0)
+        statistics = [torch.stack(both) for both in found]
+        return grouping.join(parts), statistics[0] if len(parts) == 1 else torch.stack(statistics).mean(0)

@@ -11,15 +11,19 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from untaught.core.assembly import seeded
+from untaught.core.backbones import Backbone
 from untaught.core.clock import Clock
+from untaught.core.compiling import compile_blocks
 from untaught.core.config import RunConfig
+from untaught.core.cpu_layers import reroute_for_cpu
 from untaught.core.drop_path import RowNoise
+from untaught.core.fast import Effort
 from untaught.core.method import Loss, Method
 from untaught.core.norm import GroupedBatchNorm, NormGroups
 from untaught.core.recompute import recompute_blocks
 from untaught.core.scan import Embed
-from untaught.core.small_maps import shortcut_small_maps
 from untaught.core.step import Step
+from untaught.core.stopwatch import Stopwatch
 from untaught.core.teacher import Teacher
 from untaught.core.world import World
 from untaught.data_pipeline.batch import Batch
@@ -38,17 +42,30 @@ class Passes:
             raise UserError("A method with double_backward cannot have BatchNorm. Call backbone(batch_norm=False).")
         self.embeddings: Tensor | None = None  # the last that the loss saw, of the first view
         self.noise = RowNoise(method)
-        shortcut_small_maps(method)
+        reroute_for_cpu(method)
         self.teachers = [module for module in method.modules() if isinstance(module, Teacher)]
+        for student in self.vit_students() if config.fast else ():
+            student.kept_tokens = self.noise.kept_tokens
+        if config.compile:
+            compile_blocks(method, self.norm)
         if config.activation_checkpointing:
             recompute_blocks(method, self.norm, self.noise)
+        self.stopwatch = Stopwatch(world.device)
+
+    def vit_students(self) -> list[Backbone]:
+        taught = {module for teacher in self.teachers for module in teacher.modules()}
+        return [m for m in self.method.modules() if isinstance(m, Backbone) and m.is_vit and m not in taught]
+
+    def effort(self, clock: Clock) -> Effort:
+        effort = self.config.fast.at(clock) if self.config.fast else Effort()
+        return effort if self.method.any_size else effort._replace(size=1.0)
 
     def embed(self, batch: Batch, number: int, clock: Clock) -> Outputs:
-        self.noise.begin(batch.seeds)
+        self.noise.begin(batch.seeds, self.effort(clock).tokens)
         dropout = seeded(self.config.seed, "dropout", clock.index, number, self.world.rank, device=self.world.device)
         # The fused attention kernels have no second derivative.
         attention = sdpa_kernel(SDPBackend.MATH) if self.method.double_backward else nullcontext()
-        with dropout, attention, self._autocast():
+        with self.stopwatch("forward"), dropout, attention, self._autocast():
             out = self.method.embed(batch, self.step(clock, _sees_others=False))
         for name, x in out.items():
             if x.shape[:1] != (len(batch),):
@@ -62,7 +79,7 @@ class Passes:
         separable = self.method.separable
         if (z := out.get(self.method.embedding)) is not None and z.ndim > 1:
             self.embeddings = z.detach().reshape(len(z), -1, z.shape[-1])[:, 0]
-        with nullcontext() if separable else self.norm.whole_batch():
+        with self.stopwatch("loss"), nullcontext() if separable else self.norm.whole_batch():
             loss = self.method.loss(dict(out), self.step(clock, _sees_others=not separable))
         return loss if isinstance(loss, Loss) else Loss(loss)
 
@@ -79,7 +96,7 @@ class Passes:
     def infer(self, embed: Embed, batch: Batch) -> Tensor:
         modes = [(module, module.training) for module in self.method.modules()]
         self.method.eval()
-        with self._autocast():
+        with self._autocast(), torch.compiler.set_stance("force_eager") if self.config.compile else nullcontext():
             features = embed(batch)
         for module, training in modes:
             module.training = training

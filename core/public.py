@@ -19,10 +19,11 @@ from untaught.core.optim.settings import Optimizer
 from untaught.core.scan import Scan
 from untaught.core.step import Step
 from untaught.core.teacher import Teacher
-from untaught.core.tiles import most_similar, similarity_logsumexp, soft_assign
+from untaught.core.tiles import most_similar, similarity_logsumexp, soft_assign, weighted_logsumexp
 from untaught.core.triplets import mined_triplets
 from untaught.data_pipeline.batch import Batch
 from untaught.data_pipeline.colour_spaces import lab, sobel
+from untaught.data_pipeline.devices import to_device
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.patches import cut_patches
 from untaught.data_pipeline.settings import Settings
@@ -35,5 +36,6 @@ __all__ = [
     "block_order", "by_example", "by_view", "cross_products", "cross_view_entropy", "cut_patches", "info_nce",
     "join_by_size", "k_means", "knn_accuracy", "koleo", "lab", "layer_decay", "load_encoder", "mined_triplets", "mlp",
     "most_similar", "normalised_mutual_information", "pca_whitening", "random_order", "rectangles",
-    "similarity_logsumexp", "sinkhorn", "sobel", "soft_assign", "soft_cross_entropy",
+    "similarity_logsumexp", "sinkhorn", "sobel", "soft_assign", "soft_cross_entropy", "to_device",
+    "weighted_logsumexp",
 ]  # fmt: skip

@@ -11,13 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 from untaught.core.drop_path import RowNoise
 from untaught.core.norm import NormGroups
+from untaught.core.surgery import repeated_blocks
 from untaught.data_pipeline.errors import UserError
-
-_LISTS = nn.Sequential | nn.ModuleList
 
 
 def recompute_blocks(model: nn.Module, norm: NormGroups, noise: RowNoise) -> None:
-    blocks = [block for block in _blocks(model) if any(p.requires_grad for p in block.parameters())]
+    blocks = [block for block in repeated_blocks(model) if any(p.requires_grad for p in block.parameters())]
     if not blocks:
         raise UserError("This model has no repeated blocks, so activation_checkpointing would do nothing.")
 
@@ -39,14 +38,5 @@ def recompute_blocks(model: nn.Module, norm: NormGroups, noise: RowNoise) -> Non
         # No check of shapes: under ZeRO-3 a weight is empty whenever its layer is not running.
         return checkpoint(plain, *args, use_reentrant=False, context_fn=contexts, determinism_check="none", **kwargs)
 
-    for block in dict.fromkeys(blocks):
+    for block in blocks:
         block.forward = partial(forward, block.forward)
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The innermost members of lists that have several layers with weights, as residual blocks do."""
-    for child in module.children():
-        inner = list(_blocks(child))
-        weighted = sum(any(True for _ in layer.parameters(recurse=False)) for layer in child.modules())
-        is_block = isinstance(module, _LISTS) and not isinstance(child, _LISTS) and weighted > 1
-        yield from inner or [child] * is_block

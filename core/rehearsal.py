@@ -1,8 +1,8 @@
 """A forward pass on a few images, before any worker starts: it finds mistakes and measures memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,11 +10,14 @@ from torch import Tensor
 from torch.fx.experimental import _config as experimental
 
 from untaught.core.assembly import build_loader, build_method, describe_data, seeded
+from untaught.core.clock import Clock
 from untaught.core.config import RunConfig
+from untaught.core.fast import shrunk
 from untaught.core.norm import GroupedBatchNorm
 from untaught.core.passes import Passes
 from untaught.core.state import saved_tensors
 from untaught.core.world import World
+from untaught.data_pipeline.batch import Batch
 from untaught.data_pipeline.cropping import Request
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.index import Index
@@ -27,6 +30,7 @@ _EXAMPLES = 4
 @dataclass(frozen=True)
 class Findings:
     views: list[View]
+    shortcuts: list[str]  # the settings of `fast` that change anything for this method and backbone
     epoch_size: int
     items: int  # in one example
     separable: bool
@@ -36,13 +40,14 @@ class Findings:
     encoder: int
     buffers: int  # bytes
     has_batch_norm: bool
+    double_backward: bool
     activations: int  # bytes that one example keeps for the backward pass, in fp32
     outputs: int  # bytes that `embed` returns for one example
 
 
 def rehearse(config: RunConfig, index: Index, *view_overrides: Mapping[str, Any], init: bool = True) -> Findings:
     """With shapes alone, so that no model is allocated; with real tensors if the method needs values."""
-    alone = {"workers": 1, "zero": 0, "micro_batch": None, "norm_batch": None}
+    alone = {"workers": 1, "zero": 0, "micro_batch": None, "norm_batch": None, "compile": False}
     config = config.but(**alone, precision="fp32", loader="torch")
     try:
         # So that x[mask] has a shape.
@@ -62,8 +67,13 @@ def _rehearse(
     order, examples = method.order(0), torch.arange(_EXAMPLES)
     method.views = resolve_views(method.views, config.image_size, *view_overrides)
     loader = build_loader(config, index, method, torch.device("cpu"))
-    with closing(loader.load([Request(order[examples % len(order)], derive(config.seed, examples))])) as batches:
-        batch = next(batches).to(device)
+
+    def load(views: Sequence[View]) -> Batch:
+        request = Request(order[examples % len(order)], derive(config.seed, examples))
+        with closing(replace(loader, views=views).load([request])) as batches:
+            return next(batches).to(device)
+
+    batch, views = load(loader.views), list(loader.views)
     passes, clock = Passes(method, config.but(batch_size=_EXAMPLES), World(device=device)), config.clock(len(order))
     weights = {p.untyped_storage() for p in method.parameters()}
     kept: set[torch.UntypedStorage] = set()
@@ -73,6 +83,8 @@ def _rehearse(
         return tensor.detach()
 
     try:
+        shortcuts = _shortcuts(passes, clock, batch, load, index.holds_vectors) if config.fast else []
+        passes.config = passes.config.but(fast=None)  # memory must hold the full effort
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             out = passes.embed(batch, 0, clock)
             if method.separable:
@@ -82,13 +94,14 @@ def _rehearse(
                 whole = {name: _like_a_batch(x, config.batch_size) for name, x in out.items()}
                 Passes(method, config.but(activation_checkpointing=False), passes.world).score(whole, clock)
     except (RuntimeError, AssertionError, ValueError, IndexError) as error:
-        sizes = ", ".join(f"{view.count} × {view.size} px" for view in loader.views)
+        sizes = ", ".join(f"{view.count} × {view.size} px" for view in views)
         raise UserError(
             f"{config.method.name} cannot run on {config.backbone.name} with views of {sizes}: {error}\n"
             "Check --backbone, --image-size and the views' sizes and counts."
         ) from error
     return Findings(
-        views=list(loader.views),
+        views=views,
+        shortcuts=shortcuts,
         epoch_size=len(order),
         items=order[0].numel(),
         separable=method.separable,
@@ -98,9 +111,32 @@ def _rehearse(
         encoder=sum(p.numel() for p in method.encoder().parameters()),
         buffers=sum(buffer.nbytes for buffer in method.buffers()),
         has_batch_norm=any(isinstance(layer, GroupedBatchNorm) for layer in method.modules()),
+        double_backward=method.double_backward,
         activations=max(sum(storage.nbytes() for storage in kept - weights) // _EXAMPLES, 1),
         outputs=sum(x.nbytes for x in out.values()) // _EXAMPLES,
     )
+
+
+@torch.no_grad()
+def _shortcuts(
+    passes: Passes, clock: Clock, batch: Batch, load: Callable[[Sequence[View]], Batch], vectors: bool
+) -> list[str]:
+    """Tries every size of `--fast` now, so that none fails hours into a run."""
+    method, fast, found = passes.method, passes.config.fast, []
+    assert fast
+    for share in set(fast.sizes) if method.any_size and not vectors else ():
+        if (views := shrunk(method.views, share, method)) != list(method.views):
+            found = ["sizes"]
+            try:
+                passes.embed(load(views), 0, clock)
+            except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+                raise UserError(
+                    f"--fast gives views of {views[0].size} px, which this method or backbone cannot take: {error}\n"
+                    "Add --set fast.sizes=1, or in your own method set `any_size = False`."
+                ) from error
+    passes.config = passes.config.but(fast={"tokens": min(fast.tokens)})
+    passes.embed(batch, 0, clock)
+    return found + ["tokens"] * bool(passes.noise.thinned)
 
 
 def _like_a_batch(x: Tensor, size: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Where the weights live. This is the case of one process; `zero.py` spreads them over workers."""
+"""Where the weights live. This is the case of one process; `replicas.py` and `zero.py` have several."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -49,7 +49,8 @@ class Replicated:
         """Runs `work` with the model's parameters at hand."""
         return self._runner(work)
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """`last` says that no other backward pass follows in this step."""
         loss.backward()
 
     def step(self) -> None:

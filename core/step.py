@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from untaught.core.clock import Clock
 from untaught.core.norm import NormGroups
 from untaught.core.world import World
+from untaught.data_pipeline.devices import to_device
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.randomness import generator
 
@@ -68,7 +69,7 @@ class Step(Clock):
         everyone, world = self.gather(x), self._world
         size = next(n for n in range(min(size, self.batch_size), self.batch_size + 1) if self.batch_size % n == 0)
         if shuffle:
-            everyone = everyone[torch.randperm(self.batch_size, generator=self.rng).to(x.device, non_blocking=True)]
+            everyone = everyone[to_device(torch.randperm(self.batch_size, generator=self.rng), x.device)]
         groups = everyone.unflatten(0, (-1, size))
         return groups if len(groups) % world.size else groups[world.rank :: world.size]
 

@@ -2,7 +2,9 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import cached_property
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -12,14 +14,14 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from untaught.core.clock import Clock
 from untaught.core.drop_path import RowDropPath
+from untaught.data_pipeline.devices import has_triton
 
 
 class Teacher(nn.Module):
     """A moving average of `student`, which the engine updates after each step; with no momentum, `student` frozen.
 
-    The momentum rises to `final_momentum`, if one is given, on a cosine or a `linear` ramp.
-    A moving average keeps BatchNorm in
-    training mode, as the papers do, and never drops anything out.
+    The momentum rises to `final_momentum`, if one is given, on a cosine or a `linear` ramp. A moving average keeps
+    BatchNorm in training mode, as the papers do, and never drops anything out.
     """
 
     def __init__(
@@ -61,8 +63,20 @@ class Teacher(nn.Module):
         final = self._momentum if self._final_momentum is None else self._final_momentum
         straight = self._momentum + (final - self._momentum) * clock.progress
         weight = finite * (1 - (straight if self._linear else clock.cosine(self._momentum, final)))
-        for own, students in self._pairs():
-            local(own).lerp_(local(students), weight)
+        both = zip(self.network.parameters(), self._student[0].parameters(), strict=True)
+        pairs = [(local(own), local(students)) for own, students in both]
+        if has_triton(weight.device) and pairs and all(map(_is_plain, chain(*pairs))):
+            self._follower(pairs, weight)
+            return
+        for own, students in pairs:
+            own.lerp_(students, weight)
 
-    def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return zip(self.network.parameters(), self._student[0].parameters(), strict=True)
+    @cached_property
+    def _follower(self) -> Callable[..., None]:
+        from untaught.core.triton_kernels import Follower
+
+        return Follower()
+
+
+def _is_plain(x: Tensor) -> bool:
+    return x.dtype == torch.float32 and x.is_contiguous()

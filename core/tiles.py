@@ -6,17 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from untaught.data_pipeline.devices import has_triton
+
 # Similarities held at once: within a CPU's cache, and enough to keep a GPU busy.
 _TILE_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}
-_FEWEST_TILE_ROWS = 64
+_FEWEST_TILE_ROWS = 128  # since every tile reads all the keys
 
 
 def tiles(queries: Tensor, keys: Tensor, bias: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
-    """Some rows at a time, with `bias` [k] added. The caller may overwrite each tile."""
+    """Some rows at a time, with `bias` [k] added. The caller may overwrite each tile, and the next one does."""
     height = max(_TILE_ELEMENTS["cpu" if queries.is_cpu else "cuda"] // len(keys), _FEWEST_TILE_ROWS)
-    for start in range(0, len(queries), len(queries) + 1 if queries.is_meta else height):
-        rows = slice(start, None if queries.is_meta else start + height)
-        yield rows, queries[rows] @ keys.T if bias is None else torch.addmm(bias, queries[rows], keys.T)
+    height = max(len(queries), 1) if queries.is_meta else height
+    space = queries.new_empty(min(height, len(queries)), len(keys))
+    for start in range(0, len(queries), height):
+        part = queries[start : start + height]
+        logits = torch.mm(part, keys.T, out=space[: len(part)])
+        yield slice(start, start + height), logits if bias is None else logits.add_(bias)
 
 
 @torch.no_grad()
@@ -30,7 +35,17 @@ def most_similar(queries: Tensor, keys: Tensor, bias: Tensor | None = None) -> T
 
 def similarity_logsumexp(queries: Tensor, keys: Tensor, exclude: Tensor | None = None) -> Tensor:
     """`(queries @ keys.T).logsumexp(-1)`, without key `exclude[i]` for query i. Queries may be [..., d]."""
-    return _LogSumExp.apply(queries.flatten(0, -2), keys, exclude).view(queries.shape[:-1])
+    return _LogSumExp.apply(queries.flatten(0, -2), keys, exclude, None).view(queries.shape[:-1])
+
+
+def weighted_logsumexp(queries: Tensor, keys: Tensor, weights: Tensor, exclude: Tensor | None = None) -> Tensor:
+    """`(similarity_logsumexp(queries, keys, exclude) * weights).sum()`, where the weights get no gradient.
+
+    Knowing them, one pass over the tiles gives the value and both gradients.
+    """
+    return _LogSumExp.apply(
+        queries.flatten(0, -2), keys, exclude, weights.detach().expand(queries.shape[:-1]).flatten()
+    )
 
 
 def soft_assign(queries: Tensor, keys: Tensor, bias: Tensor, values: Tensor) -> Tensor:
@@ -39,45 +54,67 @@ def soft_assign(queries: Tensor, keys: Tensor, bias: Tensor, values: Tensor) -> 
     return result.view(*queries.shape[:-1], values.shape[1])
 
 
-def _without(logits: Tensor, exclude: Tensor | None, rows: slice) -> Tensor:
-    return logits if exclude is None else logits.scatter_(1, exclude[rows, None], -torch.inf)
+def softmax_in_place(logits: Tensor) -> Tensor:
+    """Turns each row into its softmax, and returns the row's log-sum-exp."""
+    if has_triton(logits.device) and logits.dtype == torch.float32:
+        from untaught.core import triton_kernels
+
+        return triton_kernels.softmax_in_place(logits)
+    top = logits.amax(1)
+    return top - torch.softmax(logits, 1, out=logits).amax(1).log()
+
+
+def _softmaxes(
+    queries: Tensor, keys: Tensor, bias: Tensor | None = None, exclude: Tensor | None = None
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    for rows, logits in tiles(queries, keys, bias):
+        if exclude is not None:
+            logits.scatter_(1, exclude[rows, None], -torch.inf)
+        yield rows, logits, softmax_in_place(logits)
 
 
 class _LogSumExp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, exclude: Tensor | None) -> Tensor:
-        result = queries.new_empty(len(queries))
-        for rows, logits in tiles(queries, keys):
-            result[rows] = _without(logits, exclude, rows).logsumexp(1)
-        ctx.save_for_backward(queries, keys, exclude, result)
-        return result
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, exclude: Tensor | None, weights: Tensor | None) -> Tensor:
+        result, mean_keys = queries.new_empty(len(queries)), torch.zeros_like(queries)
+        key_grad = torch.zeros_like(keys) if ctx.needs_input_grad[1] and weights is not None else None
+        for rows, softmax, totals in _softmaxes(queries, keys, exclude=exclude):
+            result[rows] = totals
+            if ctx.needs_input_grad[0]:
+                mean_keys[rows] = softmax @ keys
+            if key_grad is not None and weights is not None:
+                key_grad.addmm_(softmax.T, weights[rows, None] * queries[rows])
+        ctx.save_for_backward(queries, keys, exclude, weights, mean_keys, key_grad)
+        return result if weights is None else result @ weights
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        queries, keys, exclude, result = ctx.saved_tensors
-        query_grad = torch.empty_like(queries)
-        key_grad = torch.zeros_like(keys) if ctx.needs_input_grad[1] else None
-        for rows, logits in tiles(queries, keys):
-            softmax = _without(logits, exclude, rows).sub_(result[rows, None]).exp_()
-            query_grad[rows] = grad[rows, None] * (softmax @ keys)
-            if key_grad is not None:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        queries, keys, exclude, weights, mean_keys, key_grad = ctx.saved_tensors
+        if weights is not None:
+            return (grad * weights)[:, None] * mean_keys, None if key_grad is None else grad * key_grad, None, None
+        if ctx.needs_input_grad[1]:
+            key_grad = torch.zeros_like(keys)
+            for rows, softmax, _ in _softmaxes(queries, keys, exclude=exclude):
                 key_grad.addmm_(softmax.T, grad[rows, None] * queries[rows])
-        return query_grad, key_grad, None
+        return grad[:, None] * mean_keys, key_grad, None, None
 
 
 class _SoftAssign(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, bias: Tensor, values: Tensor) -> Tensor:
-        result = values.new_empty(len(queries), values.shape[1])
-        for rows, logits in tiles(queries, keys, bias):
-            result[rows] = logits.softmax(1) @ values
-        ctx.save_for_backward(queries, keys, bias)
+        result, whole = values.new_empty(len(queries), values.shape[1]), None
+        for rows, softmax, _ in _softmaxes(queries, keys, bias):
+            result[rows] = softmax @ values
+            whole = softmax if len(softmax) == len(queries) else None  # a single tile is worth keeping
+        ctx.save_for_backward(queries, keys, bias, whole)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, Tensor]:
-        queries, keys, bias = ctx.saved_tensors
+        queries, keys, bias, whole = ctx.saved_tensors
+        if whole is not None:
+            return None, None, None, whole.T @ grad
         value_grad = grad.new_zeros(len(keys), grad.shape[1])
-        for rows, logits in tiles(queries, keys, bias):
-            value_grad.addmm_(logits.softmax(1).T, grad[rows])
+        for rows, softmax, _ in _softmaxes(queries, keys, bias):
+            value_grad.addmm_(softmax.T, grad[rows])
         return None, None, None, value_grad

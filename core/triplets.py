@@ -13,7 +13,7 @@ from torch import Tensor
 Rule = Literal["random", "hard", "hardest", "semi-hard", "nearest-semi-hard", "all"]
 Related = Callable[[slice], tuple[Tensor, Tensor]]  # for some anchors, [rows, N]: their positives; what is no negative
 
-_TILE_ELEMENTS = {"cpu": 2**18, "cuda": 2**25}
+_TILE_ELEMENTS = {"cpu": 2**18, "cuda": 2**24}
 _FAR = 16.0  # beyond any distance, with any margin that is allowed
 _FEW = 12  # positives for an anchor, up to which passing over the negatives for each is quicker than a search
 
@@ -29,9 +29,9 @@ def mined_triplets(
     towards_anchors, towards_everyone = torch.zeros_like(anchors), torch.zeros_like(everyone)
     total, active, possible = anchors.new_zeros(3, dtype=torch.float64)
     with torch.no_grad():
-        for start in range(0, 0 if anchors.is_meta else len(anchors), height):
+        for start in range(0, len(anchors), height):
             rows = slice(start, start + height)
-            distances = torch.addmm(anchors.new_tensor(2), anchors[rows], everyone.T, alpha=-2)
+            distances = torch.addmm(anchors.new_full((), 2), anchors[rows], everyone.T, alpha=-2)
             weights, count, triplets = _mine(
                 distances, *related(rows), margin, rule, None if draws is None else draws[rows]
             )
@@ -49,7 +49,8 @@ def _mine(
     """Weights [rows, N]: the active triplets that a pair is the positive of, less those that it is the negative of."""
     sizes, spare = positive.sum(1, dtype=torch.int32), distances.shape[1] - barred.sum(1, dtype=torch.int32)
     possible = (sizes.double() * spare).sum()
-    if not (most := int(sizes.max())):
+    # Asking a GPU for the most positives that an anchor has would wait for it, and it sorts whole rows quickly.
+    if not (most := int(sizes.max()) if distances.is_cpu else distances.shape[1]):
         return torch.zeros_like(distances), possible, possible
     # Each anchor's positives, nearest first, padded with ones so far away that they match nothing.
     near, columns = torch.where(positive, distances, 2 * _FAR).topk(most, largest=False)

@@ -31,17 +31,11 @@ def _import_deepspeed(world: World) -> Any:
     return deepspeed
 
 
-class ZeroStage0(Replicated):
-    """DeepSpeed averages the gradients; every worker holds and updates every weight."""
+class ZeroStage1(Replicated):
+    """Each worker keeps the optimizer's state for one stretch of the weights, and updates that alone."""
 
-    stage = 0
-
-    def _bind(self) -> None:
-        super()._bind()
-        self._start_engine()
-
-    def _zero_options(self) -> dict[str, Any]:
-        return {}
+    stage = 1
+    splits_optimizer = True
 
     def _config(self) -> dict[str, Any]:
         return {
@@ -58,18 +52,11 @@ class ZeroStage0(Replicated):
         deepspeed = _import_deepspeed(self.world)
         self._runner, *_ = deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=self._config())
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, last: bool) -> None:
         self._runner.backward(loss, scale_wrt_gas=False)
 
     def step(self) -> None:
         self._runner.step()
-
-
-class ZeroStage1(ZeroStage0):
-    """Each worker also keeps the optimizer's state for one stretch of the weights, and updates that alone."""
-
-    stage = 1
-    splits_optimizer = True
 
     def _zero_options(self) -> dict[str, Any]:
         bucket = bucket_size(sum(p.numel() for p in self.optimizer.table.parameters))
@@ -112,9 +99,12 @@ class ZeroStage2(ZeroStage1):
 
     stage = 2
 
-    def backward(self, loss: Tensor) -> None:
+    def _zero_options(self) -> dict[str, Any]:
+        return super()._zero_options() | {"overlap_comm": not self.offload}  # stage 3's default; stage 1 refuses it
+
+    def backward(self, loss: Tensor, last: bool) -> None:
         # DeepSpeed fails on a backward pass that reaches no parameter, as a cached step's loss may not.
-        super().backward(loss + 0 * min(self.optimizer.table.parameters, key=Tensor.numel).sum())
+        super().backward(loss + 0 * min(self.optimizer.table.parameters, key=Tensor.numel).sum(), last)
 
 
 class ZeroStage3(ZeroStage1):
@@ -182,4 +172,4 @@ class ZeroStage3(ZeroStage1):
             self._copy_to_optimizer(parameters)
 
 
-STAGES = (ZeroStage0, ZeroStage1, ZeroStage2, ZeroStage3)
+STAGES = {kind.stage: kind for kind in (ZeroStage1, ZeroStage2, ZeroStage3)}

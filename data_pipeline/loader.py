@@ -12,6 +12,7 @@ from torch import Tensor
 from untaught.data_pipeline.batch import Batch
 from untaught.data_pipeline.cache import DEFAULT_SIZE
 from untaught.data_pipeline.cropping import Cropper, Job, Request
+from untaught.data_pipeline.devices import to_device
 from untaught.data_pipeline.executors import ExecutorName, new_executor
 from untaught.data_pipeline.fetcher import Fetcher
 from untaught.data_pipeline.index import Index
@@ -51,7 +52,7 @@ class Loader:
                     return
                 with closing(run_ahead(stages.finish, cropped, depth=ahead)) as finished:
                     for batch in finished:
-                        others = (x for x in vars(batch).values() if isinstance(x, Tensor))
+                        others = (x for x in vars(batch).values() if isinstance(x, Tensor) and x.is_cuda)
                         for tensor in (*batch.views, *others):
                             tensor.record_stream(torch.cuda.current_stream(self.device))
                         yield batch
@@ -125,7 +126,7 @@ class _Stages:
         held = list(map(self.cropper.with_channels, held))
         if not crops:
             return held
-        order = job.held.argsort(stable=True).argsort().to(self.loader.device, non_blocking=True)
+        order = to_device(job.held.argsort(stable=True).argsort(), self.loader.device)
         return [torch.cat(both)[order] for both in zip(crops, held, strict=True)]
 
     def _finish_view(self, crops: Tensor, drawn: ViewParameters) -> Tensor:

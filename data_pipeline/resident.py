@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from untaught.data_pipeline.devices import to_device
 from untaught.data_pipeline.views import SMALL_IMAGE_SIZE, View
 
 MEMORY_LIMIT = 2**30  # bytes for each worker
@@ -36,11 +37,11 @@ class ResidentImages:
 
     def crop(self, rows: Tensor, views: Sequence[View], boxes: Sequence[Tensor], device: torch.device) -> list[Tensor]:
         """As an executor would, but without rounding to whole numbers."""
-        images = self._pixels.index_select(0, rows).to(device, non_blocking=True).float().flatten(2)
+        images = to_device(self._pixels.index_select(0, rows), device).float().flatten(2)
         crops = []
         for view, box in zip(views, boxes, strict=True):
             matrices = _resize_matrices(self.side, view.pixels, view.interpolation, device)
-            which = (box[:, :2] * self.side + box[:, 2:] - 1).to(device, non_blocking=True)
+            which = to_device(box[:, :2] * self.side + box[:, 2:] - 1, device)
             vertical, horizontal = (matrices.index_select(0, column) for column in which.unbind(1))
             crop = (vertical @ images).view(len(rows), -1, self.side) @ horizontal.mT
             if view.interpolation == "bicubic":  # it overshoots

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.io import ImageReadMode, decode_jpeg
 
+from untaught.data_pipeline.devices import to_device
 from untaught.data_pipeline.reader import Picture
 from untaught.data_pipeline.threads import ChunkedPool
 from untaught.data_pipeline.views import View
@@ -47,7 +48,8 @@ def _decode(pictures: Sequence[Picture], device: torch.device) -> list[Tensor]:
     jpegs = [torch.frombuffer(bytearray(c), dtype=torch.uint8) for c in contents if isinstance(c, bytes)]
     decoded = iter(decode_jpeg(jpegs, ImageReadMode.RGB, device) if jpegs else [])
     return [
-        next(decoded) if isinstance(c, bytes) else torch.from_numpy(c).to(device).permute(2, 0, 1) for c in contents
+        next(decoded) if isinstance(c, bytes) else to_device(torch.from_numpy(c), device).permute(2, 0, 1)
+        for c in contents
     ]
 
 

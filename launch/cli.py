@@ -61,6 +61,9 @@ def pretrain(
     image_size: ImageSize = None,
     precision: Precision = None,
     seed: Annotated[int | None, option("Decides weights, order and views.", "Training")] = None,
+    fast: Annotated[
+        bool | None, Option("--fast", help="Smaller views and fewer tokens at first.", rich_help_panel="Training")
+    ] = None,
     init: Annotated[str | None, option("Start from a timm model, a file or a run.", "Training", "WEIGHTS")] = None,
     teacher: Teacher = None,
     val: Annotated[list[str] | None, option("Labelled images for a live kNN accuracy.", "Records", "DATA")] = None,
@@ -75,6 +78,9 @@ def pretrain(
     from_: Annotated[str | None, Option("--from", help="Start from another run.", metavar="RUN[@STEP]")] = None,
     log_every: Annotated[int | None, option("Steps between rows of metrics.", "Records")] = None,
     checkpoint_every: Annotated[str | None, option("Steps, or a time such as 15m.", "Records")] = None,
+    profile: Annotated[
+        bool | None, Option("--profile", help="Say where a step's time goes.", rich_help_panel="Records")
+    ] = None,
     experiment: Experiment = None,
     limit: Limit = None,
     config: Config = None,

@@ -83,10 +83,10 @@ def describe_run(config: RunConfig, index: Index, total_steps: int, epoch_size: 
 
 def describe_layout(layout: Layout, config: RunConfig) -> str:
     through = f" through Ray at {layout.address}" if layout.address else ""
-    sharding = f", DeepSpeed ZeRO-{layout.zero}" if layout.uses_deepspeed else ""
+    sharding = f", DeepSpeed ZeRO-{layout.zero}" if layout.zero else ", ZeRO-0" * layout.distributed
     return (
         f"layout    {layout.workers} × {layout.device}{through}{sharding}, micro-batch {layout.micro_batch}, "
-        f"{config.precision}, {config.loader} loader"
+        f"{config.precision}{', compiled' * bool(layout.compile)}, {config.loader} loader"
     )
 
 

@@ -26,7 +26,7 @@ class LocalLauncher:
         return Offer(max((n for n in counts if n <= room), default=counts[0]), [node])
 
     def run(self, assignment: Assignment, counts: list[int], stop: threading.Event) -> None:
-        if assignment.layout.uses_deepspeed:  # it changes its process for good, so never the caller's
+        if assignment.layout.distributed:  # DeepSpeed changes its process for good, so never the caller's
             _run_workers(assignment)
             return
         with library_output_to(assignment.folder, "worker-0"):

@@ -55,6 +55,8 @@ def _assign(target: dict[str, Any], key: str, value: Any) -> None:
     name = name.strip().replace("-", "_")
     if dot:
         value = {rest: value}
+    if value is True and name == "fast":  # it keeps the values that an earlier layer gave
+        value = {}
     if not isinstance(value, Mapping):
         target[name] = value
         return

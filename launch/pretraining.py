@@ -47,8 +47,6 @@ class Pretraining:
         self.val = self._open_val() if self.config.val and not saved_steps(folder) else None
         self.counts = worker_counts(self.config)
         self.total = self.config.clock(self.findings.epoch_size).total
-        if self.config.uses_deepspeed or self.counts[-1] > 1 or self.config.offload_optimizer:
-            require("deepspeed", "Use --workers 1 --zero 0.")
         if self.config.tracking == "mlflow":
             require("mlflow", "Use --set tracking=none.")
 
@@ -113,6 +111,8 @@ class Pretraining:
         offer.require_every_node()
         offered = config.but(workers=offer.workers, cpus_per_worker=offer.cpus_per_worker or config.cpus_per_worker)
         fitted = fit_to_hardware(offered, self.findings, offer.hardware)
+        if fitted.zero and not config.address:
+            require("deepspeed", "Use --zero 0.")
         # These hold through every restart, whatever machines are left by then.
         self.config = config.but(device=fitted.device, precision=fitted.precision, norm_batch=fitted.norm_batch)
         self.counts = worker_counts(self.config)
@@ -143,7 +143,7 @@ class Pretraining:
             parameters=self.findings.trainable + self.findings.frozen,
             files=self._files(),
             datasets=datasets_to_ship(listed(config.data) + listed(config.val or []))
-            if fitted.uses_deepspeed or config.address
+            if fitted.distributed or config.address
             else {},
         )
 
@@ -165,7 +165,8 @@ class Pretraining:
             method_source=config.method_source,
             files=self._files(),
             data=first_locations(self.index),
-            libraries=["deepspeed"] * config.uses_deepspeed + ["nvidia.dali"] * (config.loader == "dali"),
+            libraries=["deepspeed"] * bool(config.address and config.distributed and config.zero != 0)
+            + ["nvidia.dali"] * (config.loader == "dali"),
         )
 
     def _supervise(self, assignment: Assignment, stop: threading.Event) -> None:

@@ -212,7 +212,7 @@ def _refuse_changes(folder: RunFolder, saved: Mapping[str, Any], now: Mapping[st
 
 def _differences(saved: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for key, value in now.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and saved.get(key, {}) is not None:
             yield from _differences(saved.get(key, {}), value, f"{prefix}{key}.")
         elif value != saved.get(key):
             yield f"  {prefix}{key}: {saved.get(key)} there, {value} now"

@@ -54,6 +54,8 @@ def pretrain(
     init: str | Path | None = None,
     teacher: str | Path | None = None,
     from_: str | Path | None = None,
+    fast: bool | None = None,
+    profile: bool | None = None,
     time_limit: str | None = None,
     detach: bool = False,
     log_every: int | None = None,

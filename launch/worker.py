@@ -76,7 +76,7 @@ def _joined(layout: Layout, rank: int, gpu: int, rendezvous: dict[str, Any]) -> 
     device = torch.device("cuda", gpu) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
-    if not layout.uses_deepspeed:
+    if not layout.distributed:
         yield World(device=device)
         return
     os.environ["LOCAL_RANK"] = str(gpu)  # DeepSpeed takes its device from this

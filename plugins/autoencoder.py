@@ -18,7 +18,7 @@ class Autoencoder(Method):
         decoder_width: PositiveInt = 256
 
     family = "generative and pretext"
-    separable = True
+    separable, any_size = True, False
     recipe = Recipe(
         epochs=100,
         optimizer=Optimizer(name="adamw", lr=1e-3, lr_scaling="none", warmup_epochs=1),

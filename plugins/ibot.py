@@ -19,6 +19,7 @@ from untaught.core import (
     by_view,
     join_by_size,
     soft_cross_entropy,
+    to_device,
 )
 from untaught.plugins.dino import DINO, Head, each_token
 
@@ -55,15 +56,21 @@ class IBOT(DINO):
         self.register_buffer("patch_centre", torch.zeros(config.prototypes))
 
     def masks(self, batch: Batch, side: int) -> tuple[Tensor, Tensor]:
-        """For both global crops, as `torch.cat` has them: the patches in order of masking, and which are masked."""
+        """For both global crops, as `torch.cat` has them: the patches in order of masking, and which are masked.
+
+        The second is on the host, so that `loss` can pick the masked patches without waiting for a GPU.
+        """
         low, high = sorted(self.config.mask_ratio)
-        share = (low + (high - low) * batch.uniform("ratio", 2)) * (batch.uniform("any", 2) < self.config.masked_crops)
-        order = torch.cat([block_order(batch, f"blocks{crop}", side, share[:, crop]) for crop in range(2)])
-        return order, torch.arange(1, side**2 + 1, device=order.device) <= by_view(share)[:, None] * side**2
+        ratio, chance = (batch.uniform(key, 2, host=True) for key in ("ratio", "any"))
+        share = (low + (high - low) * ratio) * (chance < self.config.masked_crops)
+        shares = to_device(share, batch.seeds.device).unbind(1)
+        order = torch.cat([block_order(batch, f"blocks{crop}", side, shares[crop]) for crop in range(2)])
+        return order, torch.arange(1, side**2 + 1) <= by_view(share)[:, None] * side**2
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         x, head = torch.cat(batch.views[:2]), self.patch_head
-        order, masked = self.masks(batch, x.shape[-1] // self.backbone.patch_size)  # [2b, L]
+        order, masked_on_host = self.masks(batch, x.shape[-1] // self.backbone.patch_size)  # [2b, L]
+        masked = to_device(masked_on_host, x.device)
         mask, most = masked.scatter(1, order, masked)[..., None], int(max(self.config.mask_ratio) * order.shape[1])
         features, s = self.backbone.dense(x, edit=lambda patches: torch.where(mask, self.mask_token, patches))
         t_features, t = self.teacher.run(lambda network: network[0].dense(x))
@@ -77,7 +84,7 @@ class IBOT(DINO):
             "t": self.teacher.run(lambda network: network[1](t_features)),
             "s_patches": each_token((head or self).projector, s),
             "t_patches": t[:, :most],
-            "masked": masked[:, :most],
+            "masked": masked_on_host[:, :most],
             "t_sum": (F.normalize(t.float(), dim=-1) * counted).sum(1),
             "t_count": counted.sum((1, 2)).float(),
         }
@@ -86,9 +93,10 @@ class IBOT(DINO):
     def loss(self, out: dict[str, Tensor], step: Step) -> Loss:
         """DINO's loss, plus equation 3 as a mean over each crop's masked patches."""
         image, head, masked = super().loss(out, step), self.patch_head or self, out["masked"]
-        s, t, counts = out["s_patches"][masked], out["t_patches"][masked], masked.sum(-1, keepdim=True)
-        entropy = soft_cross_entropy(*self.distil(s, t, head, self.patch_centre, step))
-        patch = (entropy / counts.expand_as(masked)[masked]).sum() / counts.numel()
+        places, weights = masked.flatten().nonzero()[:, 0], (masked / masked.sum(-1, keepdim=True))[masked]
+        places, weights = (to_device(x, image.value.device) for x in (places, weights / (2 * len(masked))))
+        s, t = (out[name].flatten(0, 2)[places] for name in ("s_patches", "t_patches"))
+        patch = soft_cross_entropy(*self.distil(s, t, head, self.patch_centre, step), weights)
         means = {"patch_sum": head.teacher_prototypes() @ out["t_sum"].mean((0, 1)), "count": out["t_count"].mean()}
         return Loss(image.value + patch, {"patch": patch}, image.means | means)
 

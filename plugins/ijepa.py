@@ -12,7 +12,20 @@ from timm.layers import build_sincos2d_pos_embed
 from timm.models.vision_transformer import Block, init_weights_vit_timm
 from torch import Tensor, nn
 
-from untaught.core import Backbones, Batch, Data, Method, Optimizer, Recipe, Settings, Step, Teacher, View, rectangles
+from untaught.core import (
+    Backbones,
+    Batch,
+    Data,
+    Method,
+    Optimizer,
+    Recipe,
+    Settings,
+    Step,
+    Teacher,
+    View,
+    rectangles,
+    to_device,
+)
 
 
 def draw_masks(side: int, blocks: int, count: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -39,7 +52,7 @@ class IJEPA(Method):
 
     family = "teacher and student"
     collapse_advice = "The teacher may follow too closely: raise method.momentum, or lower optimizer.lr."
-    separable = True
+    separable, any_size = True, False
     recipe = Recipe(
         epochs=600,
         backbone="vit_base_patch16_224",
@@ -82,7 +95,7 @@ class IJEPA(Method):
         # Contexts are cut to the global batch's shortest. So every worker draws that batch's masks, and rows pick one.
         masks = draw_masks(x.shape[-1] // self.backbone.patch_size, blocks, step.batch_size, step.rng)
         pick = (batch.uniform("mask") * len(masks[0])).long()
-        context, targets = (mask.to(x.device, non_blocking=True)[pick] for mask in masks)
+        context, targets = (to_device(mask, x.device)[pick] for mask in masks)
         h = self.teacher.run(lambda network: network.dense(x)[1]).flatten(1, 2)
         h = F.layer_norm(h.float(), h.shape[-1:]).take_along_dim(targets.flatten(1)[..., None], 1)
         seen = self.predictor_in(self.backbone.tokens(x, context)[:, -context.shape[1] :]) + self.positions[context]

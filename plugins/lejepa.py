@@ -19,12 +19,13 @@ from untaught.core import (
     by_example,
     join_by_size,
     mlp,
+    to_device,
 )
 
 
 def sigreg(z: Tensor, directions: int, step: Step) -> Tensor:
     """The Epps-Pulley statistic of each view's z [b, views, d] on random lines, averaged. About 1 for N(0, I)."""
-    lines = F.normalize(torch.randn(z.shape[-1], directions, generator=step.rng), dim=0).to(z, non_blocking=True)
+    lines = F.normalize(to_device(torch.randn(z.shape[-1], directions, generator=step.rng), z.device), dim=0).to(z)
     t = torch.linspace(0, 3, 17, device=z.device)
     normal, angles = (-t.square() / 2).exp(), (z @ lines)[..., None] * t
     error = (step.mean(angles.cos()) - normal).square() + step.mean(angles.sin()).square()

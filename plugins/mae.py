@@ -21,7 +21,7 @@ class MAE(Method):
         decoder_heads: PositiveInt = 16
 
     family = "generative and pretext"
-    separable = True
+    separable, any_size = True, False
     recipe = Recipe(
         epochs=1600,
         backbone="vit_base_patch16_224",

@@ -20,6 +20,7 @@ from untaught.core import (
     Step,
     UserError,
     View,
+    to_device,
 )
 
 
@@ -91,7 +92,7 @@ class SampledSoftmax(Method):
             out["labels"].clamp(min=0),
             min(self.config.samples, len(self.totals)),
         )
-        marks = torch.rand(count, generator=step.rng, dtype=torch.float64).to(z.device, non_blocking=True)
+        marks = to_device(torch.rand(count, generator=step.rng, dtype=torch.float64), z.device)
         drawn = torch.searchsorted(self.totals, marks).clamp(max=len(self.totals) - 1)
         wanted = torch.cat([true, drawn])
         own, others = F.normalize(self.classes(wanted)).split([len(z), count])

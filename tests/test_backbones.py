@@ -3,7 +3,7 @@ import torch
 
 from untaught.core import Backbones
 from untaught.core.backbones import BackboneSettings
-from untaught.core.small_maps import shortcut_small_maps
+from untaught.core.cpu_layers import reroute_for_cpu
 
 
 def build(name, size, **arguments):
@@ -64,7 +64,7 @@ def test_the_users_arguments_win_and_tokens_are_timms():
 def test_the_shortcut_for_small_maps_is_the_convolution(size, stride):
     layer, x = torch.nn.Conv2d(5, 7, 3, stride, padding=1), torch.randn(4, 5, *size, requires_grad=True)
     expected = layer(x)
-    shortcut_small_maps(layer)
+    reroute_for_cpu(layer)
     ours, upstream = layer(x), torch.randn_like(expected)
     grads = [torch.autograd.grad(y, (x, *layer.parameters()), upstream) for y in (ours, expected)]
     torch.testing.assert_close((ours, grads[0]), (expected, grads[1]))

@@ -73,6 +73,8 @@ class Pyramid(nn.Module):
 
 
 class Dense(Transfer):
+    any_size = False
+
     class Config(Transfer.Config):
         annotations: str
         classes: list[str]

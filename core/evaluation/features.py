@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from untaught.core.cpu_layers import reroute_for_cpu
 from untaught.core.encoder import Encoder
-from untaught.core.small_maps import shortcut_small_maps
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.executors import ExecutorName
 from untaught.data_pipeline.index import NO_LABEL, Index
@@ -46,7 +46,7 @@ def stream_outputs(
     view, threads = encoder.view.but(normalise=True), torch.get_num_threads()
     loader = loader_for(index)(index, [view], encoder.normalisation, executor, device, threads, report=report)
     batch_size = min(max(_PIXELS_PER_BATCH[device.type] // encoder.image_size**2, 4), 1024)
-    shortcut_small_maps(encoder.to(device))
+    reroute_for_cpu(encoder.to(device))
     with closing(loader.load_in_order(rows, batch_size)) as batches:
         for asked, batch in zip(rows.split(batch_size), batches, strict=False):
             good = batch.intact.cpu()

@@ -16,6 +16,7 @@ from untaught.core.step import Step
 from untaught.core.world import World
 from untaught.data_pipeline.batch import Batch
 from untaught.data_pipeline.cropping import Request
+from untaught.data_pipeline.devices import to_device
 from untaught.data_pipeline.randomness import permutation
 
 RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # on standardised features
@@ -66,7 +67,7 @@ class _Rows:
 
     def load(self, requests: Iterable[Request], ahead: int = 1) -> Generator[Batch, None, None]:
         for rows, seeds in requests:
-            rows = rows.to(self._features.device, non_blocking=True)
+            rows = to_device(rows, self._features.device)
             yield Batch([self._features[rows]], rows, rows, rows, seeds)
 
 

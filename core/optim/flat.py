@@ -1,7 +1,6 @@
 """LARS, SGD, AdamW, LAMB and AdaGrad on a flat buffer, with clipping and the finite check, exact across shards."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from untaught.core.clock import Clock
 from untaught.core.optim.segments import Piece, SegmentTable
 from untaught.core.optim.torch_kernels import TorchKernels
 from untaught.core.world import World
+from untaught.data_pipeline.devices import has_triton, to_device
 
 
 def best_kernels(pieces: Sequence[Piece], segments: int, device: torch.device) -> Any:
-    if device.type == "cuda" and find_spec("triton"):
+    if has_triton(device):
         from untaught.core.optim.triton_kernels import TritonKernels
 
         return TritonKernels(pieces, segments, device)
@@ -39,7 +39,7 @@ class FlatOptimizer(torch.optim.Optimizer):
         self._clipped_with = groups[:, None] == groups
 
     def prepare(self, clock: Clock) -> None:
-        self._rates = self.table.rates(clock).to(self.flat.device, non_blocking=True)
+        self._rates = to_device(self.table.rates(clock), self.flat.device)
         # These stand if DeepSpeed sees a non-finite gradient first and never calls `step`.
         self.finite = self.flat.new_zeros((), dtype=torch.bool)
         self.grad_norm = self.flat.new_full((), torch.nan)
