@@ -41,6 +41,7 @@ class Findings:
     buffers: int  # bytes
     has_batch_norm: bool
     double_backward: bool
+    any_size: bool
     activations: int  # bytes that one example keeps for the backward pass, in fp32
     outputs: int  # bytes that `embed` returns for one example
 
@@ -112,6 +113,7 @@ def _rehearse(
         buffers=sum(buffer.nbytes for buffer in method.buffers()),
         has_batch_norm=any(isinstance(layer, GroupedBatchNorm) for layer in method.modules()),
         double_backward=method.double_backward,
+        any_size=method.any_size and not index.holds_vectors and not all(view.grid for view in views),
         activations=max(sum(storage.nbytes() for storage in kept - weights) // _EXAMPLES, 1),
         outputs=sum(x.nbytes for x in out.values()) // _EXAMPLES,
     )

@@ -45,6 +45,8 @@ class RunFolder:
     checkpoints = property(lambda self: self.path / "checkpoints")
     logs = property(lambda self: self.path / "logs")
     tracking = property(lambda self: self.path / "mlflow.json")
+    profile = property(lambda self: self.path / "profile.json")
+    trace = property(lambda self: self.logs / "trace.json.gz")
     stop_request = property(lambda self: self.path / ".stop")
 
     @staticmethod

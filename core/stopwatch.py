@@ -1,9 +1,9 @@
 """Seconds by part of the step, while `--profile` asks for them."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -11,7 +11,7 @@ import torch
 class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.seconds: defaultdict[str, float] | None = None  # None while it is off
+        self.seconds: Any = None  # a Counter, or None while it is off
 
     def now(self) -> float:
         """Once the step's own stream has caught up, so that a GPU's work counts where it was queued."""

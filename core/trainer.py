@@ -14,6 +14,7 @@ from untaught.core.checkpoint import Checkpoint
 from untaught.core.config import RunConfig, seconds
 from untaught.core.loop import Loop
 from untaught.core.metrics import MetricsLog
+from untaught.core.profiling import Profile
 from untaught.core.run_folder import RunFolder
 from untaught.core.saver import Saver
 from untaught.core.state import restore_optimizer, restore_weights
@@ -62,6 +63,7 @@ class Trainer(Loop):
             saved, publish = self._first if self._resumed else None, metrics.publish if metrics else lambda: None
             self._saver = stack.enter_context(closing(Saver(folder, self.engine, self.clock.total, saved, publish)))
             self.loader = replace(self.loader, report=self._bad.report)
+            self._profile = stack.enter_context(closing(Profile(self, folder))) if self.config.profile else None
             self._loop(stack.enter_context(closing(self.steps())), stop_requested)
             self._saver.start(self.clock.index)  # a run of no steps saves its untrained encoder
             self._saver.wait()
@@ -94,6 +96,8 @@ class Trainer(Loop):
                 saved_at = time.monotonic()
             elif not writing:
                 saver.finish()
+            if self._profile:
+                self._profile.advance()
             if last:
                 return
 

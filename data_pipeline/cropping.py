@@ -14,14 +14,15 @@ from untaught.data_pipeline.fetcher import Fetcher
 from untaught.data_pipeline.normalisation import Normalisation
 from untaught.data_pipeline.parameters import ViewParameters, draw_parameters
 from untaught.data_pipeline.randomness import derive
-from untaught.data_pipeline.reader import LUMA, Picture, decode, open_picture, stored_pixels
+from untaught.data_pipeline.reader import LUMA, Picture, decode, open_picture, reduced, stored_pixels
 from untaught.data_pipeline.resident import ResidentImages
 from untaught.data_pipeline.threads import ChunkedPool
-from untaught.data_pipeline.torch_executor import resized_crop
+from untaught.data_pipeline.torch_executor import resized_crops
 from untaught.data_pipeline.views import View
 
 VALUES_AT_ONCE = 3 * 2**27  # that are decoded together; a batch of camera photographs has twenty times as many
 _MOST_TRIES = 64
+_HEADROOM = 2  # decoded pixels along each pixel of a view, at least
 
 Result = TypeVar("Result")
 
@@ -155,7 +156,10 @@ class Cropper:
         plain, deep = ([place for place in places if job.pictures[place].deep == kind] for kind in (False, True))
         parts = []
         if plain:
-            crops = self.executor.crop([job.pictures[p] for p in plain], [drawn.box[plain] for drawn in job.drawn])
+            pictures, boxes = [job.pictures[p] for p in plain], torch.stack([drawn.box[plain] for drawn in job.drawn])
+            if self.device.type == "cpu":
+                self._reduce(pictures, boxes)
+            crops = self.executor.crop(pictures, list(boxes))
             parts.append(list(map(self.with_channels, crops)))
         if deep:
             crops_by_image = self.pool.map(lambda own: [self._crop_deep(job, place) for place in own], deep)
@@ -165,10 +169,22 @@ class Cropper:
         order = torch.tensor(plain + deep).argsort().to(self.device)
         return [torch.cat(view)[order] for view in zip(*parts, strict=True)]
 
+    def _reduce(self, pictures: list[Picture], boxes: Tensor) -> None:
+        """Decodes JPEGs at a half, a quarter or an eighth where every view can spare that. `boxes` is [views, n, 4]."""
+        sides = torch.tensor([view.pixels for view, _ in self.draws])
+        spare = (boxes[..., 2:].amin(2) // (_HEADROOM * sides[:, None])).amin(0).tolist()
+        factors = {n: min(2 ** (x.bit_length() - 1), 8) for n, x in enumerate(spare) if x >= 2 and pictures[n].ordinary}
+        smaller = self.pool.map(lambda own: [reduced(pictures[n], factors[n]) for n in own], list(factors))
+        for n, picture in zip(factors, smaller, strict=True):
+            if picture.ready:
+                pictures[n], start = picture, boxes[:, n, :2]
+                start, end = ((x + factors[n] // 2) // factors[n] for x in (start, start + boxes[:, n, 2:]))
+                boxes[:, n] = torch.cat([start, end - start], 1)
+
     @staticmethod
     def _crop_deep(job: Job, place: int) -> list[Tensor]:
         image = torch.from_numpy(job.pictures[place].content).permute(2, 0, 1)
-        return [resized_crop(image, drawn.box[place].tolist(), drawn.view) for drawn in job.drawn]
+        return resized_crops(image, [drawn.box[place].tolist() for drawn in job.drawn], [d.view for d in job.drawn])
 
 
 def _checked(picture: Picture) -> Picture:

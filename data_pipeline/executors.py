@@ -32,4 +32,4 @@ def new_executor(name: ExecutorName, views: Sequence[View], device: torch.device
         return TorchExecutor(views, device, pool)
     from untaught.data_pipeline.dali_executor import DaliExecutor
 
-    return DaliExecutor(views, device, pool.threads)
+    return DaliExecutor(views, device, pool)

@@ -1,9 +1,10 @@
 """Requests to batches, ahead of the training step."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,8 @@ from untaught.data_pipeline.resident import ResidentImages
 from untaught.data_pipeline.threads import ChunkedPool, run_ahead
 from untaught.data_pipeline.views import View
 
+_VALUES_IN_CACHE = 2**20  # that a CPU takes through all of a view's operations at a time
+
 
 @dataclass(frozen=True)
 class Loader:
@@ -36,6 +39,7 @@ class Loader:
     resident: ResidentImages | None = None
     cache_size: str = DEFAULT_SIZE
     report: Callable[[int, str], None] = lambda row, reason: None  # hears of each bad row, from any thread
+    busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("read", "crop", "finish"), 0.0))  # seconds
 
     def load(self, requests: Iterable[Request], ahead: int = 1) -> Generator[Batch, None, None]:
         """One batch for each request. Its `index` differs from the request where a file is bad. Close it when done."""
@@ -43,7 +47,7 @@ class Loader:
         try:
             with (
                 closing(_Stages(self)) as stages,
-                closing(run_ahead(stages.cropper.read, stages.announced(requests), depth=ahead)) as read,
+                closing(run_ahead(stages.read, stages.announced(requests), depth=ahead)) as read,
                 closing(run_ahead(stages.crop, read, depth=ahead)) as cropped,
             ):
                 if self.device.type == "cpu":
@@ -83,7 +87,7 @@ class _Stages:
             loader.report,
         )
         on_gpu = loader.device.type == "cuda"
-        self.crop_stream, self.finish_stream = (torch.cuda.Stream(loader.device) if on_gpu else None for _ in range(2))
+        self.streams = {stage: torch.cuda.Stream(loader.device) for stage in ("crop", "finish") if on_gpu}
         statistics = torch.tensor([loader.normalisation.mean, loader.normalisation.std], device=loader.device)
         self.mean, self.std = statistics[..., None, None]
 
@@ -103,8 +107,12 @@ class _Stages:
                 yield waiting.popleft()
         yield from waiting
 
+    def read(self, request: Request) -> Job:
+        with self._on("read"):
+            return self.cropper.read(request)
+
     def crop(self, job: Job) -> tuple[Job, list[Tensor]]:
-        with self._on(self.crop_stream):
+        with self._on("crop"):
             return job, self.cropper.crop(job)
 
     def finish(self, cropped: tuple[Job, list[Tensor]]) -> Batch:
@@ -112,7 +120,7 @@ class _Stages:
         rows, seeds = job.rows.view_as(job.request.rows), job.request.seeds
         boxes = torch.stack([drawn.box for drawn in job.drawn], 1) / job.sizes.repeat(1, 2)[:, None]
         about = (rows, self.loader.index.labels[rows], boxes.unflatten(0, rows.shape), seeds, job.request.rows)
-        with self._on(self.finish_stream), torch.autocast(self.loader.device.type, enabled=False):
+        with self._on("finish"), torch.autocast(self.loader.device.type, enabled=False):
             views = list(map(self._finish_view, self._with_resident(job, crops), job.drawn))
             if rows.ndim > 1:
                 views = [view.unflatten(0, rows.shape) for view in views]
@@ -130,6 +138,19 @@ class _Stages:
         return [torch.cat(both)[order] for both in zip(crops, held, strict=True)]
 
     def _finish_view(self, crops: Tensor, drawn: ViewParameters) -> Tensor:
+        count = max(_VALUES_IN_CACHE // crops[0].numel(), 1)
+        if not crops.is_cpu or len(crops) <= count or drawn.view.then or drawn.view.grid:
+            return _channels_last(self._finished(crops, drawn))
+        images = torch.empty(crops.shape, memory_format=torch.channels_last)
+
+        def finish_some(starts: Sequence[int]) -> list[Tensor]:
+            parts = (slice(start, start + count) for start in starts)
+            return [images[rows].copy_(self._finished(crops[rows], drawn[rows])) for rows in parts]
+
+        self.pool.map(finish_some, range(0, len(crops), count))
+        return images
+
+    def _finished(self, crops: Tensor, drawn: ViewParameters) -> Tensor:
         view, images = drawn.view, apply_operations(crops, drawn)
         leading, images = images.shape[:-3], images.flatten(0, -4)
         if view.then:
@@ -138,17 +159,22 @@ class _Stages:
             images = F.layer_norm(images, images.shape[1:], eps=1e-4)
         elif view.normalise:
             images = (images - self.mean).div_(self.std)
-        # Convolutions follow their input's layout, and this one is the faster on CPUs and on tensor cores.
-        images = images.contiguous(memory_format=torch.channels_last) if images.ndim == 4 else images
-        return images.unflatten(0, leading) if view.grid else images
+        return _channels_last(images).unflatten(0, leading) if view.grid else images
 
     @contextmanager
-    def _on(self, stream: torch.cuda.Stream | None) -> Iterator[None]:
+    def _on(self, stage: str) -> Iterator[None]:
         """Ends by waiting, in this thread alone: DALI and nvJPEG reuse memory without regard to our streams."""
-        if stream is None:
+        start = time.perf_counter()
+        if (stream := self.streams.get(stage)) is not None:
+            torch.cuda.set_device(self.loader.device)  # a new thread starts on the first GPU
+            with torch.cuda.stream(stream):
+                yield
+            stream.synchronize()
+        else:
             yield
-            return
-        torch.cuda.set_device(self.loader.device)  # a new thread starts on the first GPU
-        with torch.cuda.stream(stream):
-            yield
-        stream.synchronize()
+        self.loader.busy[stage] += time.perf_counter() - start
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    """Convolutions follow their input's layout, and this one is the faster on CPUs and on tensor cores."""
+    return images.contiguous(memory_format=torch.channels_last) if images.ndim == 4 else images

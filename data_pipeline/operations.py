@@ -5,61 +5,78 @@ Images are [n, channels, size, size] floats in [0, 1]; amounts are [n, 1, 1, 1].
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from untaught.data_pipeline.devices import has_triton, to_device
 from untaught.data_pipeline.parameters import CONTRAST, HUE, SATURATION, ViewParameters, draw_parameters
 from untaught.data_pipeline.patches import cut_patches
 from untaught.data_pipeline.randomness import derive, normal, uniform
 
+_STRETCH = 32  # pixels
+
 
 def apply_operations(crops: Tensor, drawn: ViewParameters) -> Tensor:
     """From an executor's crops, in 0 to 255, to finished views in [0, 1]; patches are [n, grid², ...]."""
-    images, view = crops.new_empty(crops.shape, dtype=torch.float32).copy_(crops).mul_(1 / 255), drawn.view
-    if not view.each_patch or not view.grid:
-        images = _augment(images, drawn)
+    view = drawn.view
+    images = _as_floats(crops, 1 / 255) if view.each_patch and view.grid else _augment(crops, 1 / 255, drawn)
     if not view.grid:
         return images
-    places = uniform(derive(drawn.seeds, "places"), view.grid**2, 2).to(images.device, non_blocking=True)
+    places = to_device(uniform(derive(drawn.seeds, "places"), view.grid**2, 2), images.device)
     patches = cut_patches(images, view.grid, view.cell_pixels, view.side, places).contiguous()
     if view.each_patch:
         seeds = derive(drawn.seeds[:, None], "patch", torch.arange(view.grid**2)).flatten()
         own = draw_parameters(view.but(size=view.side, crop=None), torch.ones(len(seeds), 2), seeds)
-        patches = _augment(patches.flatten(0, 1), own).view_as(patches)
+        patches = _augment(patches.flatten(0, 1), 1, own).reshape(patches.shape)
     return patches
 
 
-def _augment(images: Tensor, drawn: ViewParameters) -> Tensor:
-    def apply(operation: Callable[..., Tensor], chosen: Tensor, *amounts: Tensor) -> None:
-        rows = chosen.nonzero()[:, 0]  # on the host, so a GPU never waits
-        if len(rows):
-            amounts = tuple(a[rows].view(-1, 1, 1, 1).to(images.device, non_blocking=True) for a in amounts)
-            rows = rows.to(images.device, non_blocking=True)
-            images.index_copy_(0, rows, operation(images.index_select(0, rows), *amounts))
+def _as_floats(crops: Tensor, scale: float) -> Tensor:
+    return crops.new_empty(crops.shape, dtype=torch.float32).copy_(crops).mul_(scale)
 
-    apply(lambda x: x.flip(3), drawn.flip)
-    apply(lambda x: x.flip(2), drawn.vertical_flip)
-    apply(_rotate, drawn.angle != 0, drawn.angle)
+
+def _augment(crops: Tensor, scale: float, drawn: ViewParameters) -> Tensor:
+    if has_triton(crops.device) and crops.shape[1] == 3 and not drawn.view.rotation:
+        from untaught.data_pipeline.triton_views import fused_colours
+
+        images = fused_colours(crops, scale, drawn, blur_radius(drawn))
+    else:
+        images = _colours(_as_floats(crops, scale), drawn)
+    _apply(images, _one_channel, drawn.one_channel, drawn.seeds)
+    if drawn.view.channel_shift:
+        images = _shift_channels(images, to_device(drawn.seeds, images.device), drawn.view.channel_shift)
+    if drawn.view.noise:
+        noise = normal(to_device(derive(drawn.seeds, "noise"), images.device), *images.shape[1:])
+        images.add_(noise, alpha=drawn.view.noise).clamp_(0, 1)
+    return images
+
+
+def _apply(images: Tensor, operation: Callable[..., Tensor], chosen: Tensor, *amounts: Tensor) -> None:
+    rows = chosen.nonzero()[:, 0]  # on the host, so a GPU never waits
+    if len(rows):
+        amounts = tuple(to_device(a[rows].view(-1, 1, 1, 1), images.device) for a in amounts)
+        rows = to_device(rows, images.device)
+        images.index_copy_(0, rows, operation(images.index_select(0, rows), *amounts))
+
+
+def _colours(images: Tensor, drawn: ViewParameters) -> Tensor:
+    _apply(images, lambda x: x.flip(3), drawn.flip)
+    _apply(images, lambda x: x.flip(2), drawn.vertical_flip)
+    _apply(images, _rotate, drawn.angle != 0, drawn.angle)
     if drawn.jitter.any():
         # Each image has its own order. Three of the four operations are one blend, which all take together.
-        hue_turn = (drawn.jitter_order == HUE).byte().argmax(1)
-        blends = _blend_weights(drawn).to(images.device, non_blocking=True)
+        hue_turn = torch.where(drawn.jitter & (images.shape[1] == 3), (drawn.jitter_order == HUE).byte().argmax(1), -1)
+        blends = to_device(_blend_weights(drawn), images.device)
         for turn in range(4):
-            apply(_hue, drawn.jitter & (hue_turn == turn) & (images.shape[1] == 3), drawn.jitter_amount[:, HUE])
+            _apply(images, _hue, hue_turn == turn, drawn.jitter_amount[:, HUE])
             if turn < len(blends):
                 _blend(images, *blends[turn])
-    apply(lambda x: _grey(x).expand_as(x), drawn.greyscale)
-    apply(partial(_blur, radius=blur_radius(drawn)), drawn.blur, drawn.sigma)
-    apply(lambda x: torch.minimum(x, 1 - x), drawn.solarise)
-    apply(_one_channel, drawn.one_channel, drawn.seeds)
-    if drawn.view.channel_shift:
-        images = _shift_channels(images, drawn.seeds.to(images.device, non_blocking=True), drawn.view.channel_shift)
-    if drawn.view.noise:
-        noise = normal(derive(drawn.seeds, "noise").to(images.device, non_blocking=True), *images.shape[1:])
-        images.add_(noise, alpha=drawn.view.noise).clamp_(0, 1)
+    _apply(images, lambda x: _grey(x).expand_as(x), drawn.greyscale)
+    _apply(images, partial(_blur, radius=blur_radius(drawn)), drawn.blur, drawn.sigma)
+    _apply(images, lambda x: torch.minimum(x, 1 - x), drawn.solarise)
     return images
 
 
@@ -122,8 +139,26 @@ def _hue(images: Tensor, turns: Tensor) -> Tensor:
 
 
 def _blur(images: Tensor, sigma: Tensor, radius: int) -> Tensor:
-    taps = torch.arange(-radius, radius + 1, device=images.device)
-    kernels = (-0.5 * (taps / sigma) ** 2).softmax(-1).repeat_interleave(images.shape[1], 0)
-    planes = F.pad(images.flatten(0, 1)[None], (radius,) * 4, mode="reflect")
-    planes = F.conv2d(planes, kernels, groups=len(kernels))
-    return F.conv2d(planes, kernels.mT, groups=len(kernels)).view_as(images)
+    """As products with a banded matrix, a stretch of it at a time: twice as fast as a depthwise convolution."""
+    count, channels, side, _ = images.shape
+    kernels = (-0.5 * (torch.arange(-radius, radius + 1, device=images.device) / sigma.view(-1, 1)) ** 2).softmax(-1)
+    # Weights this small change nothing, and products with them would be subnormal, which is slow.
+    kernels = F.threshold(kernels, 1e-12, 0.0).repeat(1, side)
+    matrix = images.new_zeros(count, side * side).index_add_(1, _reflected_taps(side, radius, images.device), kernels)
+    matrix, lines = matrix.view(count, side, side), images.transpose(1, 2)
+    stretches = [
+        (slice(at, at + _STRETCH), slice(max(at - radius, 0), at + _STRETCH + radius))
+        for at in range(0, side, _STRETCH)
+    ]
+    lines = lines.reshape(count, side, -1)
+    lines = torch.cat([matrix[:, own, near] @ lines[:, near] for own, near in stretches], 1).view(count, -1, side)
+    lines = torch.cat([lines[..., near] @ matrix[:, own, near].mT for own, near in stretches], 2)
+    return lines.view(count, side, channels, side).transpose(1, 2)
+
+
+@lru_cache(maxsize=32)
+def _reflected_taps(side: int, radius: int, device: torch.device) -> Tensor:
+    """Where each tap of each pixel lies in a flat [side, side] matrix."""
+    line = torch.arange(side)[:, None]
+    taps = side - 1 - (side - 1 - (line + torch.arange(-radius, radius + 1)).abs()).abs()
+    return (line * side + taps).flatten().to(device)

@@ -32,6 +32,9 @@ class ViewParameters:
     one_channel: Tensor
     seeds: Tensor  # for what has too many numbers to draw here: noise, and the places of patches and channels
 
+    def __getitem__(self, rows: slice) -> "ViewParameters":
+        return ViewParameters(**{name: x[rows] if isinstance(x, Tensor) else x for name, x in vars(self).items()})
+
 
 def draw_parameters(view: View, sizes: Tensor, seeds: Tensor) -> ViewParameters:
     """`sizes` is [n, 2], height and width. Each operation has its own numbers, so changing one moves no other."""

@@ -90,6 +90,18 @@ def decode(picture: Picture, normalisation: Normalisation) -> Picture:
     return picture._replace(height=shape[0], width=shape[1], content=content, ordinary=False, ready=True)
 
 
+def reduced(picture: Picture, factor: int) -> Picture:
+    """An ordinary JPEG decoded at 1/2, 1/4 or 1/8 of its size. One that Pillow refuses comes back as it was."""
+    try:
+        with _blaming_the_file():
+            image = _open(picture.content)
+            image.draft(None, (picture.width // factor, picture.height // factor))
+            pixels = np.array(image.convert("RGB"))
+    except BadFile:
+        return picture
+    return picture._replace(height=image.height, width=image.width, content=pixels, ordinary=False, ready=True)
+
+
 def _open(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=_FORMATS)
 

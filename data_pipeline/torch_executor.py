@@ -30,11 +30,10 @@ class TorchExecutor:
         return [torch.cat(view) for view in zip(*crops, strict=True)]
 
     def _crop(self, jobs: Sequence[tuple[Picture, list[list[int]]]]) -> list[list[Tensor]]:
-        images = _decode([picture for picture, _ in jobs], self._device)
-        return [
-            [resized_crop(image, box, view) for box, view in zip(boxes, self._views, strict=True)]
-            for image, (_, boxes) in zip(images, jobs, strict=True)
-        ]
+        pictures = [picture for picture, _ in jobs]
+        on_gpu = self._device.type == "cuda"  # a CPU crops each image while it is in the cache
+        images = _decode(pictures, self._device) if on_gpu else (_decode([p], self._device)[0] for p in pictures)
+        return [resized_crops(image, boxes, self._views) for image, (_, boxes) in zip(images, jobs, strict=True)]
 
     def decode(self, pictures: Sequence[Picture], side: int) -> Tensor:
         images = torch.zeros(len(pictures), 3, side, side, dtype=torch.uint8)
@@ -53,7 +52,11 @@ def _decode(pictures: Sequence[Picture], device: torch.device) -> list[Tensor]:
     ]
 
 
-def resized_crop(image: Tensor, box: list[int], view: View) -> Tensor:
+def resized_crops(image: Tensor, boxes: Sequence[list[int]], views: Sequence[View]) -> list[Tensor]:
+    return [_resized_crop(image, box, view) for box, view in zip(boxes, views, strict=True)]
+
+
+def _resized_crop(image: Tensor, box: list[int], view: View) -> Tensor:
     if view.resizes_first and max(image.shape[1:]) < _LONGEST_STRIP * min(image.shape[1:]):
         height, width, top, left = view.centre_window(*image.shape[1:])
         return _resized(image, (height, width), view)[..., top : top + view.pixels, left : left + view.pixels]
@@ -64,4 +67,7 @@ def resized_crop(image: Tensor, box: list[int], view: View) -> Tensor:
 def _resized(image: Tensor, size: tuple[int, int], view: View) -> Tensor:
     if image.is_cuda and not image.is_floating_point():  # only the CPU resizes uint8
         return F.interpolate(image[None].float(), size, mode=view.interpolation, antialias=True).clamp_(0, 255)
+    if image.stride(0) == 1:  # the fast kernel wants whole pixels side by side
+        image = image.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)
+        return F.interpolate(image, size, mode=view.interpolation, antialias=True)
     return F.interpolate(image[None], size, mode=view.interpolation, antialias=True)

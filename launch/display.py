@@ -1,6 +1,6 @@
 """What a person sees of a run. It goes to standard error, so that standard output holds results alone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from untaught.core.config import Layout, RunConfig
+from untaught.core.fast import Fast
 from untaught.core.run_folder import MetricsTail, RunFolder
 from untaught.core.storage import repeating
 from untaught.data_pipeline.index import Index
@@ -81,6 +82,11 @@ def describe_run(config: RunConfig, index: Index, total_steps: int, epoch_size: 
     )
 
 
+def describe_fast(fast: Fast, shortcuts: list[str]) -> str:
+    lists = (f"{name} {', '.join(f'{share:.0%}' for share in getattr(fast, name))}" for name in shortcuts)
+    return f"fast      {'; '.join(lists) or 'changes nothing: this method has no views to shrink or tokens to drop'}"
+
+
 def describe_layout(layout: Layout, config: RunConfig) -> str:
     through = f" through Ray at {layout.address}" if layout.address else ""
     sharding = f", DeepSpeed ZeRO-{layout.zero}" if layout.zero else ", ZeRO-0" * layout.distributed
@@ -91,8 +97,10 @@ def describe_layout(layout: Layout, config: RunConfig) -> str:
 
 
 @contextmanager
-def showing_progress(console: Console, folder: RunFolder, first: int, total: int, batch_size: int) -> Iterator[None]:
-    """Follows `metrics.jsonl`: a bar on a terminal, and a line for each row elsewhere."""
+def showing_progress(
+    console: Console, folder: RunFolder, first: int, total: int, batch_size: int, also: Callable[[], None]
+) -> Iterator[None]:
+    """Follows `metrics.jsonl`: a bar on a terminal, and a line for each row elsewhere. It polls `also` too."""
     columns = (BarColumn(30), MofNCompleteColumn(), TextColumn("{task.description}"))
     progress = Progress(*columns, console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
     task = progress.add_task("starting", total=total, completed=first)
@@ -107,6 +115,7 @@ def showing_progress(console: Console, folder: RunFolder, first: int, total: int
                 progress.update(task, completed=row["step"], description=status, refresh=True)
             else:
                 console.print(f"step {row['step']}/{total}  {status}")
+        also()
 
     with progress if console.is_terminal else nullcontext():
         try:

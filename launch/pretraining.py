@@ -21,10 +21,18 @@ from untaught.data_pipeline.index import Index
 from untaught.data_pipeline.index_files import save_index
 from untaught.data_pipeline.sources import listed
 from untaught.data_pipeline.survey import survey
+from untaught.launch.advice import format_profile, read_profile
 from untaught.launch.data_changes import describe_changes
 from untaught.launch.detach import DETACHED
 from untaught.launch.dispatch import require
-from untaught.launch.display import describe_layout, describe_run, find_images, new_console, showing_progress
+from untaught.launch.display import (
+    describe_fast,
+    describe_layout,
+    describe_run,
+    find_images,
+    new_console,
+    showing_progress,
+)
 from untaught.launch.errors import RunStopped, WorkersLost
 from untaught.launch.failures import forget_failures
 from untaught.launch.launchers import Launcher
@@ -43,6 +51,7 @@ class Pretraining:
         self.started = time.monotonic()
         self.folder, self.launcher, self.console = folder, launcher, new_console(quiet)
         self.saved = folder.read_config()
+        self.profile: dict[str, Any] | None = None
         self.config, self.index, self.findings = resolve(folder, asked, console=self.console)
         self.val = self._open_val() if self.config.val and not saved_steps(folder) else None
         self.counts = worker_counts(self.config)
@@ -66,6 +75,8 @@ class Pretraining:
             self.console.print(
                 describe_run(self.config, self.index, self.total, self.findings.epoch_size, self.findings.items)
             )
+            if config.fast:
+                self.console.print(describe_fast(config.fast, self.findings.shortcuts))
             # A job's own store would stay on a node; the run folder has everything for a later upload.
             if config.tracking == "mlflow" and (DETACHED not in os.environ or os.environ.get("MLFLOW_TRACKING_URI")):
                 self.console.print(f"MLflow    {how_to_open()}")
@@ -81,7 +92,16 @@ class Pretraining:
         if kept:
             self.console.print(f"The encoder is in {folder.encoder}")
         last = MetricsTail(folder).read()[-1:] or [{"step": self.total}]
-        return {"run": str(folder.path), "encoder": str(folder.encoder), **last[0], "bad_files": bad}
+        if config.profile and not self.profile:
+            new_console().print("--profile had no steps to time. Give it a run that has some left.")
+        profile = {"profile": self.profile} if config.profile else {}
+        return {"run": str(folder.path), "encoder": str(folder.encoder), **last[0], "bad_files": bad, **profile}
+
+    def _show_profile(self) -> None:
+        if self.config.profile and not self.profile:
+            self.profile = read_profile(self.folder, self.findings)
+            if self.profile:
+                self.console.print(format_profile(self.profile))
 
     def _open_val(self) -> Index:
         val = find_images(self.config.val or "", self.console).sample(_MOST_VAL, seed=0)
@@ -107,6 +127,8 @@ class Pretraining:
         """Fits the run to the machines that there are now, and rewinds its folder to its newest checkpoint."""
         folder, config = self.folder, self.config
         folder.stop_request.unlink(missing_ok=True)
+        if config.profile and not self.profile:
+            folder.profile.unlink(missing_ok=True)
         offer = self.launcher.survey(config, self.counts, self._needs(), stop)
         offer.require_every_node()
         offered = config.but(workers=offer.workers, cpus_per_worker=offer.cpus_per_worker or config.cpus_per_worker)
@@ -179,7 +201,12 @@ class Pretraining:
                 self.console.print(f"Resuming from step {first}.")
             try:
                 with showing_progress(
-                    self.console, self.folder, first or 0, self.total, self.config.batch_size * self.findings.items
+                    self.console,
+                    self.folder,
+                    first or 0,
+                    self.total,
+                    self.config.batch_size * self.findings.items,
+                    self._show_profile,
                 ):
                     self.launcher.run(assignment, self.counts, stop)
             except WorkersLost as error:

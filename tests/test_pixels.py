@@ -15,6 +15,7 @@ from untaught.data_pipeline.normalisation import Normalisation
 from untaught.data_pipeline.operations import apply_operations, blur_radius
 from untaught.data_pipeline.parameters import draw_parameters
 from untaught.data_pipeline.randomness import derive
+from untaught.data_pipeline.reader import reduced
 from untaught.data_pipeline.resident import ResidentImages
 from untaught.data_pipeline.sources import open_index
 from untaught.data_pipeline.views import resolve_views
@@ -22,6 +23,15 @@ from untaught.data_pipeline.views import resolve_views
 PLAIN = View(flip=0, normalise=False)
 EVERYTHING = STRONG.but(vertical_flip=0.5, rotation=40, solarise=0.3, normalise=False)
 JITTER = (TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue)
+
+
+@pytest.fixture(params=["torch", "dali", "dali's GPU graph"])
+def executor(request, monkeypatch):
+    if request.param != "torch":
+        pytest.importorskip("nvidia.dali")
+    if "graph" in request.param:  # on the CPU too, so that it is tested everywhere
+        monkeypatch.setattr("untaught.data_pipeline.dali_executor.RESIZES_ON", ("cpu", "cuda"))
+    return request.param.partition("'")[0]
 
 
 def torchvision_operations(x, drawn, n):
@@ -63,14 +73,19 @@ def load(index, views, executor, device="cpu", resident=None, batch_size=1000, t
         {"blur": 1, "size": 4},
         {"solarise": 0.5},
         dict(EVERYTHING) | {"size": 24},
+        {"size": 36, "jitter": 0.8, "greyscale": 0.3, "blur": 0.5, "solarise": 0.5, "flip": 0.5},
     ],
     ids=lambda changes: "+".join(changes)[:20],
 )
-def test_each_operation_is_torchvisions(changes, device):
-    view = PLAIN.but(**{"size": 24, **changes})
-    crops = torch.randint(256, (96, 3, view.size, view.size), dtype=torch.uint8)
-    crops[:4] = crops[:4, :1]  # grey pixels have no hue
-    drawn = draw_parameters(view, torch.full((96, 2), 24), derive(0, torch.arange(96)))
+@pytest.mark.parametrize("fused", [False, True], ids=["pytorch", "triton"])
+def test_each_operation_is_torchvisions(changes, device, fused, monkeypatch):
+    view, count = PLAIN.but(**{"size": 40, **changes}), 12 if fused and device.type == "cpu" else 96
+    if fused:
+        pytest.importorskip("triton")
+    monkeypatch.setattr("untaught.data_pipeline.operations.has_triton", lambda device: fused)
+    crops = torch.randint(256, (count, view.size, view.size, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
+    crops[:2] = crops[:2, :1].clone()  # grey pixels have no hue
+    drawn = draw_parameters(view, torch.full((count, 2), 24), derive(0, torch.arange(count)))
     expected = torch.stack([torchvision_operations(crop / 255, drawn, n) for n, crop in enumerate(crops)])
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert 255 * (apply_operations(crops.to(device), drawn).cpu() - expected).abs().max() < 0.02
@@ -138,3 +153,23 @@ def test_the_evaluation_view_is_timms(photos, executor):
     (ours,) = load(index, [evaluation_view(48, 0.9)], executor)
     expected = torch.stack([theirs(Image.open(file)) for file in index.locations(torch.arange(len(index)))])
     assert (255 * ours - expected).abs().mean() < 0.3
+
+
+@pytest.mark.parametrize(
+    "view", [PLAIN.but(size=32, name="crop", crop=(0.3, 1)), evaluation_view(32, 1.0)], ids=["crop", "centre"]
+)
+def test_large_jpegs_are_decoded_smaller_and_look_the_same(tmp_path, executor, view, monkeypatch):
+    for number, size in enumerate([(301, 403), (997, 611), (150, 141), (60, 70)]):
+        image = Image.fromarray(torch.randint(256, (6, 6, 3), dtype=torch.uint8).numpy()).resize(size)
+        image.convert("L" if number == 2 else "RGB").save(tmp_path / f"{number}.jpg", quality=95)
+    factors, index = [], open_index(tmp_path)
+    monkeypatch.setattr("untaught.data_pipeline.cropping.reduced", lambda p, n: factors.append(n) or reduced(p, n))
+    difference = 255 * (load(index, [view], executor)[0] - torchvision_view(index, view)).abs()
+    assert difference.mean() < 2 and 2 <= len(factors) <= 3 and max(factors) >= 4
+
+
+def test_a_batch_that_is_finished_in_parts_equals_the_whole(photos, monkeypatch):
+    index, views = open_index(photos), resolve_views([EVERYTHING.but(normalise=True, noise=0.1)], 48)
+    whole = load(index, views, "torch")
+    monkeypatch.setattr("untaught.data_pipeline.loader._VALUES_IN_CACHE", 5 * 3 * 48**2)
+    torch.testing.assert_close(load(index, views, "torch"), whole)
