@@ -43,4 +43,4 @@ gpu-check:
 		. $(wildcard $(if $(WHEELS),$(WHEELS)/*.whl))
 	export PYTHONPATH=$(CURDIR)/build/gpu-check; \
 	$(GPU_PYTHON) -m pytest -q -m gpu; tests=$$?; \
-	$(GPU_PYTHON) benchmarks/throughput.py --generated --rounds 1 && exit $$tests
+	$(GPU_PYTHON) benchmarks/speed gpu losses --rounds 1 && exit $$tests

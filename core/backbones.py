@@ -1,7 +1,7 @@
 """A backbone as a method sees it, whichever architecture it has."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from untaught.core.architectures import create, examine, is_plugin
+from untaught.core.crops import join_by_size
 from untaught.core.standalone import TINY, adapt
 from untaught.data_pipeline.errors import UserError
 from untaught.data_pipeline.settings import Settings
@@ -46,6 +47,7 @@ class Backbone(nn.Module):
 
     number: int | None = None  # of the factory's call that built it, or the one that it is a copy of
     kept_tokens: Callable[[int, int], Tensor | None] | None = None  # the engine's choice for a student, under --fast
+    joins_views = False  # the engine's choice too
 
     def __init__(self, settings: BackboneSettings, arguments: dict[str, Any], pretrained: bool = False) -> None:
         super().__init__()
@@ -76,6 +78,12 @@ class Backbone(nn.Module):
                 return self.model.forward_head(self.tokens(images, keep))
         return self.model(images)
 
+    def each(self, views: Sequence[Tensor]) -> list[Tensor]:
+        """`[self(x) for x in views]`. On a GPU, and without BatchNorm, views of one size take one forward pass."""
+        if not self.joins_views:
+            return [self(x) for x in views]
+        return [part for x in join_by_size(views) for part in self(x).split(len(views[0]))]
+
     @property
     def is_vit(self) -> bool:
         return isinstance(self.model, VisionTransformer)
@@ -88,6 +96,12 @@ class Backbone(nn.Module):
     @property
     def grid_width(self) -> int:
         return self.model.num_features
+
+    @property
+    def smallest_side(self) -> int:
+        """That leaves the last stage a 2 × 2 map. Below it, a smaller view saves little and teaches less."""
+        marks = [] if self.settings.small_stem else getattr(self.model, "feature_info", [])
+        return max([16, *(2 * mark["reduction"] for mark in marks)])
 
     def fit(self, side: float) -> int:
         """The nearest side that a view can have."""

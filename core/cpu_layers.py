@@ -21,7 +21,7 @@ def reroute_for_cpu(model: nn.Module) -> None:
         elif type(layer) is nn.AdaptiveAvgPool2d and layer.output_size in (1, (1, 1)):
             layer.forward = _average  # type: ignore[method-assign]
         elif getattr(layer, "fused_attn", False) and hasattr(layer, "qkv"):  # timm's attention layers
-            layer.forward = partial(_attend, layer, layer.forward)
+            layer.forward = partial(_attend, layer)
 
 
 def _is_ordinary(layer: nn.Conv2d) -> bool:
@@ -29,13 +29,13 @@ def _is_ordinary(layer: nn.Conv2d) -> bool:
     return shape == ((3, 3), (1, 1), (1, 1), 1, "zeros")
 
 
-def _attend(layer: Any, forward: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _attend(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """In bf16, two matrix products are 2 to 10 times as fast as the fused kernel, above all backwards."""
     if not (x.is_cpu and x.ndim == 3 and x.shape[1] <= _MOST_TOKENS and torch.is_autocast_enabled("cpu")):
-        return forward(x, *args, **kwargs)
+        return type(layer).forward(layer, x, *args, **kwargs)
     layer.fused_attn = False
     try:
-        return forward(x, *args, **kwargs)
+        return type(layer).forward(layer, x, *args, **kwargs)
     finally:
         layer.fused_attn = True
 

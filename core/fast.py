@@ -11,7 +11,6 @@ from untaught.core.clock import Clock
 from untaught.data_pipeline.settings import Settings
 from untaught.data_pipeline.views import Fraction, View
 
-_SMALLEST_SIDE = 16
 Shares = Annotated[
     tuple[Fraction, ...],
     BeforeValidator(lambda shares: shares if isinstance(shares, list | tuple) else [shares]),
@@ -43,7 +42,7 @@ def shrunk(views: Sequence[View], share: float, model: nn.Module) -> list[View]:
     coarsest = max(backbones, key=lambda backbone: backbone.patch_size)
 
     def smaller(view: View) -> View:
-        side = min(coarsest.fit(max(view.pixels * share, _SMALLEST_SIDE)), view.pixels)
+        side = min(coarsest.fit(max(view.pixels * share, coarsest.smallest_side)), view.pixels)
         return view.but(size=side, blur_sigma=[sigma * side / view.pixels for sigma in view.blur_sigma])
 
     return [view if view.grid else smaller(view) for view in views]

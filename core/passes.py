@@ -16,7 +16,7 @@ from untaught.core.clock import Clock
 from untaught.core.compiling import compile_blocks
 from untaught.core.config import RunConfig
 from untaught.core.cpu_layers import reroute_for_cpu
-from untaught.core.drop_path import RowNoise
+from untaught.core.drop_path import RowDropPath, RowNoise
 from untaught.core.fast import Effort
 from untaught.core.method import Loss, Method
 from untaught.core.norm import GroupedBatchNorm, NormGroups
@@ -42,10 +42,17 @@ class Passes:
             raise UserError("A method with double_backward cannot have BatchNorm. Call backbone(batch_norm=False).")
         self.embeddings: Tensor | None = None  # the last that the loss saw, of the first view
         self.noise = RowNoise(method)
-        reroute_for_cpu(method)
+        if world.device.type == "cpu" and not config.compile:
+            reroute_for_cpu(method)
         self.teachers = [module for module in method.modules() if isinstance(module, Teacher)]
         for student in self.vit_students() if config.fast else ():
             student.kept_tokens = self.noise.kept_tokens
+        for backbone in (m for m in method.modules() if isinstance(m, Backbone)):
+            # Only where that changes nothing but rounding. A CPU prefers the smaller batches, for its cache.
+            coupled = backbone.kept_tokens or any(
+                isinstance(m, GroupedBatchNorm | RowDropPath) for m in backbone.modules()
+            )
+            backbone.joins_views = world.device.type != "cpu" and not coupled
         if config.compile:
             compile_blocks(method, self.norm)
         if config.activation_checkpointing:

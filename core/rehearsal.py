@@ -119,7 +119,6 @@ def _rehearse(
     )
 
 
-@torch.no_grad()
 def _shortcuts(
     passes: Passes, clock: Clock, batch: Batch, load: Callable[[Sequence[View]], Batch], vectors: bool
 ) -> list[str]:

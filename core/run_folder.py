@@ -46,7 +46,7 @@ class RunFolder:
     logs = property(lambda self: self.path / "logs")
     tracking = property(lambda self: self.path / "mlflow.json")
     profile = property(lambda self: self.path / "profile.json")
-    trace = property(lambda self: self.logs / "trace.json.gz")
+    trace = property(lambda self: self.logs / "trace.json")
     stop_request = property(lambda self: self.path / ".stop")
 
     @staticmethod

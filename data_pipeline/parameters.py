@@ -33,7 +33,7 @@ class ViewParameters:
     seeds: Tensor  # for what has too many numbers to draw here: noise, and the places of patches and channels
 
     def __getitem__(self, rows: slice) -> "ViewParameters":
-        return ViewParameters(**{name: x[rows] if isinstance(x, Tensor) else x for name, x in vars(self).items()})
+        return ViewParameters(self.view, **{name: x[rows] for name, x in vars(self).items() if name != "view"})
 
 
 def draw_parameters(view: View, sizes: Tensor, seeds: Tensor) -> ViewParameters:

@@ -64,7 +64,7 @@ def small_run(name: str, asked: dict[str, Any], scratch: Path) -> Case:
         build_trainer(merge(_SMALL_RUN, {"data": case["data"], "max_steps": 0}), World(), scratch / "teacher").run()
         case = merge(case, {"method.teacher": str(scratch / "teacher")})
     if load_method(name).learns_from_relations and not case.keys() & {"pairs", "rankings"}:
-        case = merge(case, {"rankings": _write_rankings(case, scratch / "rankings.csv")})
+        case = merge(case, {"rankings": write_rankings(case, scratch / "rankings.csv")})
     try:
         build_trainer(case, World())
     except NeedsViT:
@@ -74,7 +74,7 @@ def small_run(name: str, asked: dict[str, Any], scratch: Path) -> Case:
     return case
 
 
-def _write_rankings(case: Case, file: Path) -> str:
+def write_rankings(case: Case, file: Path) -> str:
     """Graded lists, which also serve as a graph. Each image lists others of its group of four."""
     names = open_index(case["data"]).sample(case.get("limit"), case.get("seed", 0)).names()
     rows = [

@@ -35,7 +35,7 @@ class Expanded(Method):
         self.projector = mlp(self.backbone.width, config.hidden, config.hidden, config.dim, last_bias=False)
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        return {"z": torch.stack([self.projector(self.backbone(x)) for x in batch.views], 1)}
+        return {"z": torch.stack([self.projector(h) for h in self.backbone.each(batch.views)], 1)}
 
 
 class BarlowTwins(Expanded):

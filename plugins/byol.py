@@ -38,7 +38,7 @@ class BYOL(Method):
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         return {
-            "p": torch.stack([self.predictor(self.projector(self.backbone(x))) for x in batch.views], 1),
+            "p": torch.stack([self.predictor(self.projector(h)) for h in self.backbone.each(batch.views)], 1),
             "z": torch.stack([self.teacher(x) for x in batch.views], 1),
         }
 

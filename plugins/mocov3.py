@@ -65,7 +65,7 @@ class MoCoV3(Method):
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         return {
-            "q": torch.stack([self.predictor(self.projector(self.backbone(x))) for x in batch.views], 1),
+            "q": torch.stack([self.predictor(self.projector(h)) for h in self.backbone.each(batch.views)], 1),
             "k": torch.stack([self.teacher(x) for x in batch.views], 1),
         }
 

@@ -53,7 +53,7 @@ class NNCLR(Method):
         self.queue = Queue(min(config.queue, data.size), config.dim)
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        z = [self.projector(self.backbone(x)) for x in batch.views]
+        z = [self.projector(h) for h in self.backbone.each(batch.views)]
         return {"z": torch.stack(z, 1), "p": torch.stack([self.predictor(view) for view in z], 1)}
 
     def loss(self, out: dict[str, Tensor], step: Step) -> Loss:

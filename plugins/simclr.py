@@ -45,7 +45,7 @@ class SimCLR(Method):
         self.projector[-1].bias.requires_grad_(False)  # the reference has no shift here
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        return {"z": torch.stack([self.projector(self.backbone(x)) for x in batch.views], 1)}
+        return {"z": torch.stack([self.projector(h) for h in self.backbone.each(batch.views)], 1)}
 
     def loss(self, out: dict[str, Tensor], step: Step) -> Tensor:
         """Equation 1, averaged over both directions as in the paper; the reference code adds them."""

@@ -38,7 +38,7 @@ class SimSiam(Method):
         self.predictor = mlp(config.dim, config.predictor_hidden, config.dim)
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        z = [self.projector(self.backbone(x)) for x in batch.views]
+        z = [self.projector(h) for h in self.backbone.each(batch.views)]
         return {"z": torch.stack(z, 1), "p": torch.stack([self.predictor(view) for view in z], 1)}
 
     def loss(self, out: dict[str, Tensor], step: Step) -> Tensor:

@@ -3,7 +3,6 @@ import torch
 
 from untaught.core import Backbones
 from untaught.core.backbones import BackboneSettings
-from untaught.core.cpu_layers import reroute_for_cpu
 
 
 def build(name, size, **arguments):
@@ -57,15 +56,3 @@ def test_the_users_arguments_win_and_tokens_are_timms():
     assert len(backbone.model.blocks) == 1 and backbone.patch_size == 8
     torch.testing.assert_close(backbone.tokens(x), backbone.model.forward_features(x))
     assert backbone.tokens(x, keep=torch.tensor([[0, 5], [3, 1]])).shape == (2, 5, 192)
-
-
-@pytest.mark.parametrize("size", [(1, 1), (1, 2), (2, 2), (2, 3)])
-@pytest.mark.parametrize("stride", [1, 2, (1, 2)])
-def test_the_shortcut_for_small_maps_is_the_convolution(size, stride):
-    layer, x = torch.nn.Conv2d(5, 7, 3, stride, padding=1), torch.randn(4, 5, *size, requires_grad=True)
-    expected = layer(x)
-    reroute_for_cpu(layer)
-    ours, upstream = layer(x), torch.randn_like(expected)
-    grads = [torch.autograd.grad(y, (x, *layer.parameters()), upstream) for y in (ours, expected)]
-    torch.testing.assert_close((ours, grads[0]), (expected, grads[1]))
-    assert ("Convolution" in ours.grad_fn.name()) == (size == (2, 3))

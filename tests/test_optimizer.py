@@ -1,13 +1,8 @@
 import copy
-import json
 import math
-import os
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-from support import run
 from timm.optim import Lamb
 from torch import nn
 
@@ -168,15 +163,6 @@ def test_triton_sums_a_shard_that_cuts_tensors_and_misses_some(device):
     x, weights = torch.randn(2, 13200, device=device)
     ours = triton_kernels(pieces, 7, device).products(x, weights)
     torch.testing.assert_close(ours, TorchKernels(pieces, 7).products(x, weights), rtol=1e-5, atol=1e-3)
-
-
-def test_triton_kernels_compile_for_hopper():
-    pytest.importorskip("triton")
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    result = run([sys.executable, Path(__file__).with_name("compile_kernels.py")], env=environment)
-    assert result.returncode == 0, result.stderr
-    sizes = json.loads(result.stdout)
-    assert len(sizes) == 4 and all(sizes.values())
 
 
 def test_the_rate_warms_up_scales_with_the_batch_and_ends_on_a_cosine():

@@ -46,7 +46,8 @@ def stream_outputs(
     view, threads = encoder.view.but(normalise=True), torch.get_num_threads()
     loader = loader_for(index)(index, [view], encoder.normalisation, executor, device, threads, report=report)
     batch_size = min(max(_PIXELS_PER_BATCH[device.type] // encoder.image_size**2, 4), 1024)
-    reroute_for_cpu(encoder.to(device))
+    if encoder.to(device).mean.is_cpu:
+        reroute_for_cpu(encoder)
     with closing(loader.load_in_order(rows, batch_size)) as batches:
         for asked, batch in zip(rows.split(batch_size), batches, strict=False):
             good = batch.intact.cpu()

@@ -1,0 +1,42 @@
+"""SimCLR in images a second, after a warm-up. untaught is in its first epoch, so it reads and decodes every file."""
+
+import ours
+import peers
+from turns import alone, cell, chosen, header, if_installed, median, row, take_turns, times
+
+
+def main(options):
+    small, large = {"data": f"{options.small}/train", "batch_size": 256}, {"data": options.large, "batch_size": 16}
+    jobs = {
+        "`convnet_tiny`, 32 px": small | {"backbone": "convnet_tiny", "max_steps": 120},
+        "ResNet-18, 32 px": small | {"backbone": ours.RESNET, "max_steps": 80},
+        "Small ViT, 32 px": small | {"backbone": ours.VIT, "max_steps": 60},
+        "ResNet-18, 224 px": large | {"backbone": "resnet18", "max_steps": 40},
+    }
+    header(
+        "Model",
+        "lightly, documented",
+        "lightly, tuned",
+        "stable-pretraining, tuned",
+        "untaught, command line",
+        "untaught, Python",
+        "Step alone",
+        "Against the best peer",
+    )
+    for name, job in chosen(jobs, options).items():
+        config = alone(ours.settled, job)
+        tuning = peers.best_tuning(peers.lightly, config) if if_installed("lightly", True) else None
+        results = take_turns(
+            {
+                "documented": if_installed("lightly", peers.lightly, config, None),
+                "tuned": if_installed("lightly", peers.lightly, config, tuning),
+                "stable": if_installed("stable_pretraining", peers.stable_pretraining, config, tuning),
+                "command line": (ours.through, "command line", job, job["max_steps"] // 2),
+                "python": (ours.through, "python", job, job["max_steps"] // 2),
+                "step": (ours.step_alone, job),
+            },
+            options.rounds,
+        )
+        peer = max(median(results[peer], "rate") for peer in ("tuned", "documented", "stable"))
+        cells = (cell(result, "rate") for result in results.values())
+        row(f"{name}; peers' tuning {tuning}", *cells, times(median(results["command line"], "rate") / peer))
