@@ -6,21 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from untaught.core.products import inner_products
 from untaught.data_pipeline.devices import has_triton
 
 # Similarities held at once: within a CPU's cache, and enough to keep a GPU busy.
 _TILE_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}
-_FEWEST_TILE_ROWS = 128  # since every tile reads all the keys
+_FEWEST_TILE_ROWS = 256  # since every tile reads all the keys
 
 
 def tiles(queries: Tensor, keys: Tensor, bias: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
-    """Some rows at a time, with `bias` [k] added. The caller may overwrite each tile, and the next one does."""
+    """Some rows at a time, with `bias` [k] added. The caller may overwrite each tile."""
     height = max(_TILE_ELEMENTS["cpu" if queries.is_cpu else "cuda"] // len(keys), _FEWEST_TILE_ROWS)
     height = max(len(queries), 1) if queries.is_meta else height
-    space = queries.new_empty(min(height, len(queries)), len(keys))
     for start in range(0, len(queries), height):
-        part = queries[start : start + height]
-        logits = torch.mm(part, keys.T, out=space[: len(part)])
+        logits = inner_products(queries[start : start + height], keys)
         yield slice(start, start + height), logits if bias is None else logits.add_(bias)
 
 
@@ -67,23 +66,31 @@ def softmax_in_place(logits: Tensor) -> Tensor:
 def _softmaxes(
     queries: Tensor, keys: Tensor, bias: Tensor | None = None, exclude: Tensor | None = None
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    if not len(queries):  # the keys still get a gradient, or this worker would leave out a collective
+        yield slice(0), queries.new_empty(0, len(keys)), queries.new_empty(0)
     for rows, logits in tiles(queries, keys, bias):
         if exclude is not None:
             logits.scatter_(1, exclude[rows, None], -torch.inf)
         yield rows, logits, softmax_in_place(logits)
 
 
+def _spread(total: Tensor | None, softmax: Tensor, rows: Tensor) -> Tensor:
+    """`total + softmax.T @ rows`. It is computed transposed, which spares a copy of the tile."""
+    part = inner_products(rows.T, softmax.T).T
+    return part if total is None else total.add_(part)
+
+
 class _LogSumExp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, exclude: Tensor | None, weights: Tensor | None) -> Tensor:
         result, mean_keys = queries.new_empty(len(queries)), torch.zeros_like(queries)
-        key_grad = torch.zeros_like(keys) if ctx.needs_input_grad[1] and weights is not None else None
+        key_grad = None
         for rows, softmax, totals in _softmaxes(queries, keys, exclude=exclude):
             result[rows] = totals
             if ctx.needs_input_grad[0]:
-                mean_keys[rows] = softmax @ keys
-            if key_grad is not None and weights is not None:
-                key_grad.addmm_(softmax.T, weights[rows, None] * queries[rows])
+                mean_keys[rows] = inner_products(softmax, keys.T)
+            if ctx.needs_input_grad[1] and weights is not None:
+                key_grad = _spread(key_grad, softmax, weights[rows, None] * queries[rows])
         ctx.save_for_backward(queries, keys, exclude, weights, mean_keys, key_grad)
         return result if weights is None else result @ weights
 
@@ -93,9 +100,8 @@ class _LogSumExp(torch.autograd.Function):
         if weights is not None:
             return (grad * weights)[:, None] * mean_keys, None if key_grad is None else grad * key_grad, None, None
         if ctx.needs_input_grad[1]:
-            key_grad = torch.zeros_like(keys)
             for rows, softmax, _ in _softmaxes(queries, keys, exclude=exclude):
-                key_grad.addmm_(softmax.T, grad[rows, None] * queries[rows])
+                key_grad = _spread(key_grad, softmax, grad[rows, None] * queries[rows])
         return grad[:, None] * mean_keys, key_grad, None, None
 
 
@@ -104,17 +110,17 @@ class _SoftAssign(torch.autograd.Function):
     def forward(ctx: Any, queries: Tensor, keys: Tensor, bias: Tensor, values: Tensor) -> Tensor:
         result, whole = values.new_empty(len(queries), values.shape[1]), None
         for rows, softmax, _ in _softmaxes(queries, keys, bias):
-            result[rows] = softmax @ values
+            result[rows] = inner_products(softmax, values.T)
             whole = softmax if len(softmax) == len(queries) else None  # a single tile is worth keeping
         ctx.save_for_backward(queries, keys, bias, whole)
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, Tensor | None]:
         queries, keys, bias, whole = ctx.saved_tensors
         if whole is not None:
-            return None, None, None, whole.T @ grad
-        value_grad = grad.new_zeros(len(keys), grad.shape[1])
+            return None, None, None, _spread(None, whole, grad)
+        value_grad = None
         for rows, softmax, _ in _softmaxes(queries, keys, bias):
-            value_grad.addmm_(softmax.T, grad[rows])
+            value_grad = _spread(value_grad, softmax, grad[rows])
         return None, None, None, value_grad

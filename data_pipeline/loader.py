@@ -25,7 +25,7 @@ from untaught.data_pipeline.resident import ResidentImages
 from untaught.data_pipeline.threads import ChunkedPool, run_ahead
 from untaught.data_pipeline.views import View
 
-_VALUES_IN_CACHE = 2**20  # that a CPU takes through all of a view's operations at a time
+_VALUES_IN_CACHE = 2**21  # that a CPU takes through all of a view's operations at a time
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ class _Stages:
         if view.standardise:
             images = F.layer_norm(images, images.shape[1:], eps=1e-4)
         elif view.normalise:
-            images = (images - self.mean).div_(self.std)
+            images = (images - self.mean if view.then else images.sub_(self.mean)).div_(self.std)
         return _channels_last(images).unflatten(0, leading) if view.grid else images
 
     @contextmanager

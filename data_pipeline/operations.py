@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from untaught.data_pipeline.devices import has_triton, to_device
-from untaught.data_pipeline.parameters import CONTRAST, HUE, SATURATION, ViewParameters, draw_parameters
+from untaught.data_pipeline.parameters import BRIGHTNESS, CONTRAST, HUE, SATURATION, ViewParameters, draw_parameters
 from untaught.data_pipeline.patches import cut_patches
 from untaught.data_pipeline.randomness import derive, normal, uniform
 
 _STRETCH = 32  # pixels
+_LARGE = 2**16  # values in an image, from which gathering the chosen ones costs more than a call for each
 
 
 def apply_operations(crops: Tensor, drawn: ViewParameters) -> Tensor:
@@ -56,10 +57,13 @@ def _augment(crops: Tensor, scale: float, drawn: ViewParameters) -> Tensor:
 
 def _apply(images: Tensor, operation: Callable[..., Tensor], chosen: Tensor, *amounts: Tensor) -> None:
     rows = chosen.nonzero()[:, 0]  # on the host, so a GPU never waits
-    if len(rows):
+    if images.is_cpu and images[0].numel() >= _LARGE:
+        for row in rows.tolist():
+            images[row : row + 1] = operation(images[row : row + 1], *(a[row].view(1, 1, 1, 1) for a in amounts))
+    elif len(rows):
         amounts = tuple(to_device(a[rows].view(-1, 1, 1, 1), images.device) for a in amounts)
         rows = to_device(rows, images.device)
-        images.index_copy_(0, rows, operation(images.index_select(0, rows), *amounts))
+        images[rows] = operation(images.index_select(0, rows), *amounts)
 
 
 def _colours(images: Tensor, drawn: ViewParameters) -> Tensor:
@@ -67,13 +71,11 @@ def _colours(images: Tensor, drawn: ViewParameters) -> Tensor:
     _apply(images, lambda x: x.flip(2), drawn.vertical_flip)
     _apply(images, _rotate, drawn.angle != 0, drawn.angle)
     if drawn.jitter.any():
-        # Each image has its own order. Three of the four operations are one blend, which all take together.
-        hue_turn = torch.where(drawn.jitter & (images.shape[1] == 3), (drawn.jitter_order == HUE).byte().argmax(1), -1)
-        blends = to_device(_blend_weights(drawn), images.device)
-        for turn in range(4):
-            _apply(images, _hue, hue_turn == turn, drawn.jitter_amount[:, HUE])
-            if turn < len(blends):
-                _blend(images, *blends[turn])
+        jitters = {BRIGHTNESS: _brightness, CONTRAST: _contrast, SATURATION: _saturation}
+        jitters |= {HUE: _hue} if images.shape[1] == 3 else {}
+        for turn in torch.where(drawn.jitter[:, None], drawn.jitter_order, -1).T:  # each image has its own order
+            for number, operation in jitters.items():
+                _apply(images, operation, turn == number, drawn.jitter_amount[:, number])
     _apply(images, lambda x: _grey(x).expand_as(x), drawn.greyscale)
     _apply(images, partial(_blur, radius=blur_radius(drawn)), drawn.blur, drawn.sigma)
     _apply(images, lambda x: torch.minimum(x, 1 - x), drawn.solarise)
@@ -110,18 +112,18 @@ def _grey(images: Tensor) -> Tensor:
     return (red * 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
-def _blend_weights(drawn: ViewParameters) -> Tensor:
-    """[3 turns, 3 weights, n, 1, 1, 1]. Brightness blends with black, contrast with the mean, saturation with grey."""
-    order = drawn.jitter_order[drawn.jitter_order != HUE].view(-1, 3)
-    factor = torch.where(drawn.jitter[:, None], drawn.jitter_amount.gather(1, order), 1)
-    weights = torch.stack([factor, (1 - factor) * (order == CONTRAST), (1 - factor) * (order == SATURATION)])
-    return weights.permute(2, 0, 1)[..., None, None, None].contiguous()
+def _brightness(images: Tensor, factor: Tensor) -> Tensor:
+    return images.mul_(factor).clamp_(0, 1)
 
 
-def _blend(images: Tensor, of_image: Tensor, of_mean: Tensor, of_grey: Tensor) -> Tensor:
-    grey = _grey(images)
-    mean = grey.mean((2, 3), keepdim=True)
-    return images.mul_(of_image).add_(grey.mul_(of_grey).add_(mean * of_mean)).clamp_(0, 1)
+def _contrast(images: Tensor, factor: Tensor) -> Tensor:
+    mean = _grey(images.mean((2, 3), keepdim=True)).mul_(1 - factor)
+    return images.mul_(factor).add_(mean).clamp_(0, 1)
+
+
+def _saturation(images: Tensor, factor: Tensor) -> Tensor:
+    grey = _grey(images).mul_(1 - factor)
+    return images.mul_(factor).add_(grey).clamp_(0, 1)
 
 
 def _hue(images: Tensor, turns: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from torch import nn
 from untaught.core import Clock, Teacher, similarity_logsumexp, soft_assign, weighted_logsumexp
 from untaught.core.compiling import compile_blocks
 from untaught.core.cpu_layers import reroute_for_cpu
+from untaught.core.products import inner_products
 from untaught.core.world import World
 from untaught.launch.tracing import gradients, relative_error, smooth, weights
 
@@ -137,3 +138,20 @@ def test_compiled_blocks_train_alike_in_whole_graphs_that_are_built_once(
         results.append([*first, *gradients(loop, 3)[-3:], weights(loop)])
     assert 0 < built == counters["stats"]["unique_graphs"] <= graphs and not counters["graph_break"]
     assert max(relative_error(ours, plain) for plain, ours in zip(*results, strict=True)) < 1e-3
+
+
+@pytest.mark.parametrize("layout", ["rows", "transposed", "strided"])
+def test_large_inner_products_are_the_matrix_product(layout):
+    a, b = torch.randn(130, 600)[:, ::2], torch.randn(1000, 300)
+    b = {"rows": b, "transposed": b.T.contiguous().T, "strided": b[::2]}[layout]
+    torch.testing.assert_close(inner_products(a, b), (a.double() @ b.double().T).float(), rtol=0, atol=2e-4)
+
+
+def test_keys_get_a_gradient_even_from_no_queries():
+    queries, keys = torch.empty(0, 3, requires_grad=True), torch.randn(5, 3, requires_grad=True)
+    values = (
+        similarity_logsumexp(queries, keys),
+        weighted_logsumexp(queries, keys, torch.ones(())),
+        soft_assign(queries, keys, keys[:, 0], keys),
+    )
+    assert all(torch.autograd.grad(value.sum(), keys)[0].equal(torch.zeros(5, 3)) for value in values)

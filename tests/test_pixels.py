@@ -73,13 +73,17 @@ def load(index, views, executor, device="cpu", resident=None, batch_size=1000, t
         {"blur": 1, "size": 4},
         {"solarise": 0.5},
         dict(EVERYTHING) | {"size": 24},
+        dict(EVERYTHING) | {"size": 150},
         {"size": 36, "jitter": 0.8, "greyscale": 0.3, "blur": 0.5, "solarise": 0.5, "flip": 0.5},
     ],
     ids=lambda changes: "+".join(changes)[:20],
 )
 @pytest.mark.parametrize("fused", [False, True], ids=["pytorch", "triton"])
 def test_each_operation_is_torchvisions(changes, device, fused, monkeypatch):
-    view, count = PLAIN.but(**{"size": 40, **changes}), 12 if fused and device.type == "cpu" else 96
+    view, count = (
+        PLAIN.but(**{"size": 40, **changes}),
+        12 if (fused and device.type == "cpu") or changes.get("size") == 150 else 96,
+    )
     if fused:
         pytest.importorskip("triton")
     monkeypatch.setattr("untaught.data_pipeline.operations.has_triton", lambda device: fused)

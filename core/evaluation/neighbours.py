@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from untaught.core.products import inner_products
+
 _TILES = {"cpu": (512, 2**13), "cuda": (4096, 2**16)}  # queries and keys
 _GROUP = 32
 
@@ -16,7 +18,7 @@ def top_similar(queries: Tensor, keys: Tensor, k: int, own: Tensor | None = None
     for start in range(0, len(queries), height):
         part, candidates = queries[start : start + height], []
         for first in range(0, len(keys), max(width, k)):
-            scores = part @ keys[first : first + max(width, k)].T
+            scores = inner_products(part, keys[first : first + max(width, k)])
             if own is not None:
                 columns = own[start : start + height, None] - first
                 inside, columns = (columns >= 0) & (columns < scores.shape[1]), columns.clamp(0, scores.shape[1] - 1)
