@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _MOST_TOKENS = 1024  # whose attention matrix is worth holding
-_FEW_POSITIONS = 16  # of a convolution's output
+_FEW_POSITIONS = {1: 16, 2: 64}  # of a convolution's output, by its stride
 
 
 def reroute_for_cpu(model: nn.Module) -> None:
@@ -58,7 +58,7 @@ def _convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:
         bias = None if layer.bias is None else layer.bias.repeat(len(windows))
         y = F.linear(x.permute(0, 2, 3, 1).flatten(1), _Windows.apply(layer.weight, windows, dtype), bias)
         return y.view(len(x), len(rows), len(columns), -1).permute(0, 3, 1, 2)
-    if len(rows) * len(columns) > _FEW_POSITIONS or layer.bias is not None or dtype != torch.bfloat16:
+    if len(rows) * len(columns) > _FEW_POSITIONS.get(across, 0) or layer.bias is not None or dtype != torch.bfloat16:
         return nn.Conv2d.forward(layer, x)
     return _FewPositions.apply(x.to(dtype), layer.weight.to(dtype, memory_format=torch.channels_last), layer.stride)
 
@@ -99,7 +99,11 @@ class _FewPositions(torch.autograd.Function):
         wanted = (ctx.needs_input_grad[0], False, False)
         geometry = (ctx.stride, (1, 1), (1, 1), False, (0, 0), 1)
         x_grad = torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, wanted)[0]
-        padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
-        patches = padded.unfold(1, 3, down).unfold(2, 3, across).movedim(3, -1).reshape(-1, weight[0].numel())
-        weight_grad = grad.permute(0, 2, 3, 1).flatten(0, 2).T @ patches
-        return x_grad, weight_grad.view(len(weight), 3, 3, -1).permute(0, 3, 1, 2), None
+        patches = (
+            F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).unfold(1, 3, down).unfold(2, 3, across).movedim(3, -1)
+        )
+        parts = 1 if len(x) % 2 or len(weight) > 128 else 2  # a long sum into a small result spreads badly over threads
+        total = grad.permute(0, 2, 3, 1).reshape(parts, -1, len(weight)).mT @ patches.reshape(
+            parts, -1, weight[0].numel()
+        )
+        return x_grad, (total.sum(0) if parts > 1 else total).view(len(weight), 3, 3, -1).permute(0, 3, 1, 2), None

@@ -86,14 +86,14 @@ def rerouted_and_plain(layer, x, bf16):
     return results
 
 
-@pytest.mark.parametrize("size", [(1, 1), (1, 2), (2, 2), (2, 3), (4, 4), (7, 5), (9, 9)])
+@pytest.mark.parametrize("size", [(1, 1), (1, 2), (2, 2), (2, 3), (4, 4), (7, 5), (17, 17)])
 @pytest.mark.parametrize("stride", [1, 2, (1, 2)])
 @pytest.mark.parametrize("bf16", [False, True])
 def test_the_routes_for_small_maps_are_the_convolution(size, stride, bf16):
     layer = nn.Conv2d(5, 7, 3, stride, padding=1, bias=not bf16)
     ours, expected = rerouted_and_plain(layer, torch.randn(4, 5, *size), bf16)
     assert all((a - b).norm() < (2e-2 if bf16 else 1e-5) * b.norm() for a, b in zip(ours, expected, strict=True))
-    usual = max(size) > 2 and not (bf16 and ours[0][0, 0].numel() <= 16)
+    usual = max(size) > 2 and not (bf16 and ours[0][0, 0].numel() <= (16 if stride == 1 else 64))
     assert ("Convolution" in ours[0].grad_fn.name()) == usual
 
 

@@ -16,7 +16,8 @@ import peers
 from turns import alone, chosen, header, if_installed, row, times
 
 ON_VIT = ("mae", "ibot", "dinov2", "ijepa")
-_ROUNDS, _SECONDS = 3, 1.2
+LARGE = ("simclr", "barlow-twins", "mocov2", "dino", "ibot", "mae", "swav", "jigsaw", "autoencoder", "triplet")
+_ROUNDS, _SECONDS = 3, 1.0
 
 
 def against_ceiling(job):
@@ -44,7 +45,7 @@ def against_ceiling(job):
             # What a loader has done ahead, while it was not being timed, must not count.
             for _ in range(3):
                 next(steps)
-            loading, stepping = timed(lambda: next(steps), count), 0
+            loading = timed(lambda: next(steps), count)
             time.sleep(3 * loading / count)
             stepping = timed(lambda: twin.engine.train_step(batches, twin.clock), count)
             if since["round"] >= 0:
@@ -98,7 +99,8 @@ def main(options):
     header("Method", "32 px", "Of the ceiling", "Against tuned lightly", "224 px", "Of the ceiling")
     tuning = None
     for name in chosen({method["name"]: None for method in methods()}, options):
-        small, large = (alone(against_ceiling, job_for(name, large, options)) for large in (False, True))
+        small = alone(against_ceiling, job_for(name, False, options))
+        large = alone(against_ceiling, job_for(name, True, options)) if name in LARGE or options.every_size else None
         peer = float("nan")
         if name in peers.LIGHTLY_METHODS and if_installed("lightly", True):
             tuning = tuning or peers.best_tuning(peers.lightly, small["config"])
@@ -108,6 +110,5 @@ def main(options):
             f"{small['rate']:,.0f}",
             f"{small['share']:.0%}",
             times(small["rate"] / peer),
-            f"{large['rate']:,.0f}",
-            f"{large['share']:.0%}",
+            *([f"{large['rate']:,.0f}", f"{large['share']:.0%}"] if large else "––"),
         )

@@ -1,4 +1,6 @@
-"""SimCLR in images a second, after a warm-up. untaught is in its first epoch, so it reads and decodes every file."""
+"""SimCLR in images a second, after a warm-up. In its first epoch untaught reads and decodes every file, as the peers
+always do; after that it holds small images in memory.
+"""
 
 import ours
 import peers
@@ -8,31 +10,35 @@ from turns import alone, cell, chosen, header, if_installed, median, row, take_t
 def main(options):
     small, large = {"data": f"{options.small}/train", "batch_size": 256}, {"data": options.large, "batch_size": 16}
     jobs = {
-        "`convnet_tiny`, 32 px": small | {"backbone": "convnet_tiny", "max_steps": 120},
+        "`convnet_tiny`, 32 px": small | {"backbone": "convnet_tiny", "max_steps": 100},
         "ResNet-18, 32 px": small | {"backbone": ours.RESNET, "max_steps": 80},
         "Small ViT, 32 px": small | {"backbone": ours.VIT, "max_steps": 60},
-        "ResNet-18, 224 px": large | {"backbone": "resnet18", "max_steps": 40},
+        "ResNet-18, 224 px": large | {"backbone": "resnet18", "max_steps": 20, "log_every": 2},
     }
     header(
         "Model",
         "lightly, documented",
         "lightly, tuned",
         "stable-pretraining, tuned",
-        "untaught, command line",
-        "untaught, Python",
+        "untaught, first epoch",
+        "Later, command line",
+        "Later, Python",
         "Step alone",
         "Against the best peer",
     )
     for name, job in chosen(jobs, options).items():
         config = alone(ours.settled, job)
         tuning = peers.best_tuning(peers.lightly, config) if if_installed("lightly", True) else None
+        warm_up = job["max_steps"] // 2
+        later = job | {"limit": (warm_up - 10) * job["batch_size"]} if job["data"] != options.large else job
         results = take_turns(
             {
                 "documented": if_installed("lightly", peers.lightly, config, None),
                 "tuned": if_installed("lightly", peers.lightly, config, tuning),
                 "stable": if_installed("stable_pretraining", peers.stable_pretraining, config, tuning),
-                "command line": (ours.through, "command line", job, job["max_steps"] // 2),
-                "python": (ours.through, "python", job, job["max_steps"] // 2),
+                "first": (ours.through, "command line", job, warm_up) if job["data"] != options.large else None,
+                "command line": (ours.through, "command line", later, warm_up),
+                "python": (ours.through, "python", later, warm_up),
                 "step": (ours.step_alone, job),
             },
             options.rounds,
