@@ -189,6 +189,7 @@ def stable_pretraining(config, tuning):
     import lightning
     import stable_pretraining as spt
     from lightly.data import LightlyDataset
+    from stable_pretraining import forward
     from stable_pretraining.data import transforms as T
 
     def transform(view):
@@ -221,7 +222,7 @@ def stable_pretraining(config, tuning):
     )
     optim = {"optimizer": {"type": "SGD", "lr": 0.01}, "scheduler": "ConstantLR"}
     module = spt.Module(
-        backbone=parts.backbone, projector=parts.student[1], forward=getattr(spt.forward, name), optim=optim, **loss
+        backbone=parts.backbone, projector=parts.student[1], forward=getattr(forward, name), optim=optim, **loss
     )
     views = T.MultiViewTransform(list(map(transform, views_of(config))))
     dataset = spt.data.FromTorchDataset(LightlyDataset(config["data"]), ["image", "label", "name"], views)
