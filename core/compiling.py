@@ -17,13 +17,14 @@ from untaught.core.surgery import repeated_blocks
 _VARIANTS = 512  # of one block's code: its shapes, times student, teacher and replay. PyTorch gives up at 8
 
 
-def compile_blocks(model: nn.Module, norm: NormGroups, backend: Any = "inductor") -> None:
+def compile_blocks(model: nn.Module, norm: NormGroups, recomputes: bool, backend: Any = "inductor") -> None:
     for block in repeated_blocks(model):
         drops = [layer for layer in block.modules() if isinstance(layer, RowDropPath)]
         has_norm = any(isinstance(layer, GroupedBatchNorm) for layer in block.modules())
         # Convolutions are much faster at fixed shapes. Tokens may change in number at every step.
         convolves = any(isinstance(layer, nn.Conv2d) for layer in block.modules())
-        compiled = torch.compile(block.forward, backend=backend, dynamic=False if convolves else None)
+        # A recomputed block must meet the graph of its first run, so it may not turn dynamic in between.
+        compiled = torch.compile(block.forward, backend=backend, dynamic=False if convolves else recomputes or None)
         block.forward = partial(_forward, block.forward, compiled, drops, norm if has_norm else None)
 
 

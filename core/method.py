@@ -101,7 +101,7 @@ class Method(nn.Module):
     needs_labels: ClassVar[bool] = False  # a Python data set is searched for its labels only then
     learns_from_relations: ClassVar[bool] = False  # it takes --pairs and --rankings, and feature vectors as items
     double_backward: ClassVar[bool] = False  # `embed` calls torch.autograd.grad with create_graph
-    any_size: ClassVar[bool] = True  # `embed` takes smaller views than it was built for, as --fast gives it
+    any_size: ClassVar[bool] = True  # `embed` takes the smaller views and fewer tokens of --fast
     embedding: ClassVar[str] = "z"  # the output of `embed` that monitors watch for a collapse, if there is one
     collapse_advice: ClassVar[str] = (
         "Try a lower optimizer.lr or a longer warm-up, and look at the views with `preview`."

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from timm.layers import PatchEmbed
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -54,18 +55,20 @@ class Passes:
             )
             backbone.joins_views = world.device.type != "cpu" and not coupled
         if config.compile:
-            compile_blocks(method, self.norm)
+            compile_blocks(method, self.norm, config.activation_checkpointing)
         if config.activation_checkpointing:
             recompute_blocks(method, self.norm, self.noise)
         self.stopwatch = Stopwatch(world.device)
 
     def vit_students(self) -> list[Backbone]:
         taught = {module for teacher in self.teachers for module in teacher.modules()}
-        return [m for m in self.method.modules() if isinstance(m, Backbone) and m.is_vit and m not in taught]
+        vits = (m for m in self.method.modules() if isinstance(m, Backbone) and m.is_vit and m not in taught)
+        return [
+            vit for vit in vits if isinstance(vit.model.patch_embed, PatchEmbed)
+        ]  # a hybrid's tokens are no patches
 
     def effort(self, clock: Clock) -> Effort:
-        effort = self.config.fast.at(clock) if self.config.fast else Effort()
-        return effort if self.method.any_size else effort._replace(size=1.0)
+        return self.config.fast.at(clock) if self.config.fast and self.method.any_size else Effort()
 
     def embed(self, batch: Batch, number: int, clock: Clock) -> Outputs:
         self.noise.begin(batch.seeds, self.effort(clock).tokens)

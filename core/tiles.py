@@ -119,7 +119,7 @@ class _SoftAssign(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, Tensor | None]:
         queries, keys, bias, whole = ctx.saved_tensors
         if whole is not None:
-            return None, None, None, _spread(None, whole, grad)
+            return None, None, None, _spread(None, whole.to(grad.dtype), grad)
         value_grad = None
         for rows, softmax, _ in _softmaxes(queries, keys, bias):
             value_grad = _spread(value_grad, softmax, grad[rows])

@@ -100,7 +100,9 @@ class ZeroStage2(ZeroStage1):
     stage = 2
 
     def _zero_options(self) -> dict[str, Any]:
-        return super()._zero_options() | {"overlap_comm": not self.offload}  # stage 3's default; stage 1 refuses it
+        return super()._zero_options() | {
+            "overlap_comm": self.world.size > 1 and not self.offload
+        }  # stage 1 refuses it
 
     def backward(self, loss: Tensor, last: bool) -> None:
         # DeepSpeed fails on a backward pass that reaches no parameter, as a cached step's loss may not.

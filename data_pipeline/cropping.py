@@ -157,7 +157,8 @@ class Cropper:
         parts = []
         if plain:
             pictures, boxes = [job.pictures[p] for p in plain], torch.stack([drawn.box[plain] for drawn in job.drawn])
-            if self.device.type == "cpu":
+            # Only for random crops: evaluation must give the same features on every machine.
+            if self.device.type == "cpu" and all(view.crop and view.crop[0] < 1 for view, _ in self.draws):
                 self._reduce(pictures, boxes)
             crops = self.executor.crop(pictures, list(boxes))
             parts.append(list(map(self.with_channels, crops)))

@@ -45,7 +45,7 @@ def _augment(crops: Tensor, scale: float, drawn: ViewParameters) -> Tensor:
 
         images = fused_colours(crops, scale, drawn, blur_radius(drawn))
     else:
-        images = _colours(_as_floats(crops, scale), drawn)
+        images = colours(_as_floats(crops, scale), drawn)
     _apply(images, _one_channel, drawn.one_channel, drawn.seeds)
     if drawn.view.channel_shift:
         images = _shift_channels(images, to_device(drawn.seeds, images.device), drawn.view.channel_shift)
@@ -66,7 +66,8 @@ def _apply(images: Tensor, operation: Callable[..., Tensor], chosen: Tensor, *am
         images[rows] = operation(images.index_select(0, rows), *amounts)
 
 
-def _colours(images: Tensor, drawn: ViewParameters) -> Tensor:
+def colours(images: Tensor, drawn: ViewParameters) -> Tensor:
+    """From the flips to solarising."""
     _apply(images, lambda x: x.flip(3), drawn.flip)
     _apply(images, lambda x: x.flip(2), drawn.vertical_flip)
     _apply(images, _rotate, drawn.angle != 0, drawn.angle)

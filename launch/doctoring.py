@@ -41,7 +41,8 @@ def run_doctor(launcher: Launcher, asked: dict[str, Any]) -> dict[str, Any]:
             method=method,
             method_source=method and source_digest(load_method(method)),
             data=first_locations(open_index(data)) if data else [],
-            libraries=["deepspeed"] * (layout.distributed and layout.zero != 0),
+            libraries=["deepspeed"]
+            * bool(layout.zero or (layout.address and layout.distributed and layout.zero is None)),
             thorough=True,
         )
         counts = list(range(layout.workers, (layout.most_workers or layout.workers) + 1))

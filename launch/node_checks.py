@@ -16,12 +16,10 @@ import torch
 from untaught.core.extensions import receive_files, source_digest
 from untaught.core.hardware import Hardware
 from untaught.core.lock import LOCK
-from untaught.core.optim.flat import best_kernels
-from untaught.core.optim.segments import Piece
-from untaught.core.optim.torch_kernels import TorchKernels
 from untaught.core.registry import load_method
 from untaught.core.storage import as_path
 from untaught.core.tracking import versions
+from untaught.data_pipeline.devices import has_triton
 from untaught.data_pipeline.errors import BadFile, UserError
 from untaught.data_pipeline.executors import default_executor
 from untaught.data_pipeline.fetcher import Fetcher
@@ -139,21 +137,8 @@ def _pixels(device: torch.device) -> str:
 
 
 def _kernels(device: torch.device) -> str:
-    pieces = [Piece(0, 0, 0, 9000), Piece(1, 9000, 0, 77)]
-    fused, reference = best_kernels(pieces, 2, device), TorchKernels(pieces, 2)
-    if isinstance(fused, TorchKernels):
-        return "not checked: they run on a GPU only"
-    start, table = torch.rand(3, 9077, device=device), 0.5 + torch.rand(2, 5, device=device)
-    calls = {
-        "products": lambda kernels, a, b, c: a[:6].copy_(kernels.products(b, c).flatten()),
-        "momentum": lambda kernels, a, b, c: kernels.momentum(a, b, c, table, True),
-        "adam": lambda kernels, a, b, c: kernels.adam(a, b, c, table[:, :4].contiguous(), (0.9, 0.99), 1e-8),
-        "descend": lambda kernels, a, b, c: kernels.descend(a, b.clone(), table[:, :3].contiguous()),
-    }
-    for name, call in calls.items():
-        ours, theirs = start.clone(), start.clone()
-        call(fused, *ours)
-        call(reference, *theirs)
-        if not ours.allclose(theirs, rtol=1e-4, atol=1e-5):
-            raise UserError(f"The fused kernel `{name}` disagrees with its reference.")
-    return f"{len(calls)} agree with their references"
+    if not has_triton(device):
+        return "not checked: they need a GPU from Ampere on, Triton and a C compiler"
+    from untaught.launch.kernel_checks import check_kernels
+
+    return check_kernels(device)

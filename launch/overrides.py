@@ -46,6 +46,7 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
         if given:
             merged |= dict.fromkeys(_DURATION)
         for key, value in layer.items():
+            value = {} if key == "fast" and value is True else value  # so it keeps what an earlier layer gave
             _assign(merged, str(key), {"name": value} if key in NAMED and isinstance(value, str) else value)
     return merged
 
@@ -55,8 +56,6 @@ def _assign(target: dict[str, Any], key: str, value: Any) -> None:
     name = name.strip().replace("-", "_")
     if dot:
         value = {rest: value}
-    if value is True and name == "fast":  # it keeps the values that an earlier layer gave
-        value = {}
     if not isinstance(value, Mapping):
         target[name] = value
         return

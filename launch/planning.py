@@ -68,6 +68,7 @@ def _rate_of_one_worker(config: RunConfig, index: Index, precision: str, out: Pa
     batch = min(config.batch_size // config.workers, 2 * config.rows_per_worker, int((index.whole or [len(index)])[0]))
     kept = {"method", "backbone", "optimizer", "views", "image_size", "loader", "activation_checkpointing"}
     settings = {**config.model_dump(include=kept), "precision": precision, "tracking": "none", "log_every": 1}
+    settings["compile"] = config.compile and Hardware.detect().triton
     pretrain(
         config.data,
         out=out / "run",

@@ -47,6 +47,7 @@ def draw_views(config: RunConfig, index: Index, count: int) -> Image.Image:
         raise UserError("Feature vectors have no picture.")
     examples = max(count, 4)  # for BatchNorm
     alone = config.but(workers=1, zero=0, micro_batch=None, norm_batch=None, precision="fp32", batch_size=examples)
+    alone = alone.but(compile=False, fast=None)
     method, shown = build_method(config, describe_data(config, index)), _Shown()
     for backbone in (m for m in method.modules() if isinstance(m, Backbone) and m.number is not None):
         for name in ("forward", "dense", "tokens"):

@@ -59,11 +59,13 @@ def run_trial(trial: Trial, scored: dict[str, Any], cpus: int | None) -> dict[st
 def _trial(launcher: Launcher, asked: dict[str, Any], folder: RunFolder, scored: dict[str, Any]) -> None:
     if scored["time"] and "max_steps" not in asked and not folder.config.exists():
         brief = RunFolder(folder.path.with_name(f".{folder.path.name}"))
+        asked = {"compile": False, **asked}  # or only the long run would compile
         changes = {"max_steps": _CALIBRATION_STEPS, "log_every": 1, "tracking": "none", "monitors": []}
         Pretraining(brief, merge(asked, changes), launcher, quiet=True).run()
         times = [row["time"] for row in MetricsTail(brief).read()]
         remove_folder(brief.path)
-        step = statistics.median(later - earlier for earlier, later in pairwise(times[2:]))
+        usual: Any = statistics.mean if "fast" in asked else statistics.median  # --fast has steps of several sizes
+        step = usual(later - earlier for earlier, later in pairwise(times[2:]))
         asked = {**asked, "max_steps": max(round(seconds(scored["time"]) / step), 1)}
     Pretraining(folder, merge(asked), launcher, quiet=True).run()
     passed_on: dict[str, Any] = {

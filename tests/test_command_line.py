@@ -103,7 +103,7 @@ from untaught.launch import UserError, pretrain
 common = dict(backbone="convnet_tiny", max_steps=2, set="tracking=none")
 print(pretrain({str(images)!r}, out="one", **common)["step"])
 try:
-    pretrain({str(images)!r}, out="two", workers=2, **common)
+    pretrain({str(images)!r}, out="two", workers=2, zero=1, **common)
 except UserError as error:
     print(error)
 """

@@ -16,6 +16,7 @@ from untaught.core.world import World
 from untaught.launch import pretrain
 from untaught.launch.advice import advise
 from untaught.launch.method_checks import caching, trace
+from untaught.launch.overrides import merge
 from untaught.launch.resolve import resolve
 
 FAST = {"fast.sizes": [0.5, 0.75, 1], "fast.tokens": [0.5, 1], "image_size": 48, "max_steps": 6}
@@ -66,6 +67,7 @@ def test_dropped_tokens_are_the_same_in_micro_batches(images):
         ("simclr", "sizes 50%, 75%, 100%\n"),
         ("dino", "sizes 50%, 75%, 100%; tokens 50%, 100%"),
         ("mae", "changes nothing"),
+        ("stacked-autoencoder", "changes nothing"),
     ],
 )
 def test_it_says_what_it_changes(images, tmp_path, method, said, capsys):
@@ -122,3 +124,15 @@ def test_the_advice_follows_the_figures(images, tmp_path, parts, loader, advice)
     config, _, findings = resolve(RunFolder(tmp_path), settings(data=str(images), precision="bf16"))
     (line,) = advise({"step_ms": 100, "parts": parts, "loader": loader}, config, findings)
     assert advice in line
+
+
+def test_a_hybrid_vit_keeps_its_tokens(images, tmp_path):
+    hybrid = {"name": "vit_tiny_r_s16_p8_224", "depth": 1, "small_stem": False}
+    assert trainer(images, tmp_path, backbone=hybrid, fast=True, image_size=64).engine.vit_students() == []
+
+
+def test_a_method_may_have_a_setting_of_that_name():
+    assert merge({"fast.sizes": 1}, {"fast": True, "method.fast": True}) == {
+        "fast": {"sizes": 1},
+        "method": {"fast": True},
+    }

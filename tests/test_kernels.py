@@ -155,3 +155,10 @@ def test_keys_get_a_gradient_even_from_no_queries():
         soft_assign(queries, keys, keys[:, 0], keys),
     )
     assert all(torch.autograd.grad(value.sum(), keys)[0].equal(torch.zeros(5, 3)) for value in values)
+
+
+def test_soft_assign_has_its_gradient_under_autocast():
+    queries, keys = torch.randn(4, 3), torch.randn(5, 3, requires_grad=True)
+    with torch.autocast("cpu"):
+        soft_assign(queries, keys, torch.zeros(5), keys).sum().backward()
+    torch.testing.assert_close(keys.grad[:, 0], (queries @ keys.detach().T).softmax(1).sum(0), atol=0.05, rtol=0)

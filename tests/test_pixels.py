@@ -162,14 +162,14 @@ def test_the_evaluation_view_is_timms(photos, executor):
 @pytest.mark.parametrize(
     "view", [PLAIN.but(size=32, name="crop", crop=(0.3, 1)), evaluation_view(32, 1.0)], ids=["crop", "centre"]
 )
-def test_large_jpegs_are_decoded_smaller_and_look_the_same(tmp_path, executor, view, monkeypatch):
+def test_large_jpegs_are_decoded_smaller_for_random_crops_alone(tmp_path, executor, view, monkeypatch):
     for number, size in enumerate([(301, 403), (997, 611), (150, 141), (60, 70)]):
         image = Image.fromarray(torch.randint(256, (6, 6, 3), dtype=torch.uint8).numpy()).resize(size)
         image.convert("L" if number == 2 else "RGB").save(tmp_path / f"{number}.jpg", quality=95)
     factors, index = [], open_index(tmp_path)
     monkeypatch.setattr("untaught.data_pipeline.cropping.reduced", lambda p, n: factors.append(n) or reduced(p, n))
     difference = 255 * (load(index, [view], executor)[0] - torchvision_view(index, view)).abs()
-    assert difference.mean() < 2 and 2 <= len(factors) <= 3 and max(factors) >= 4
+    assert (difference.mean() < 2 and len(factors) >= 2 and max(factors) >= 4) if view.crop else not factors
 
 
 def test_a_batch_that_is_finished_in_parts_equals_the_whole(photos, monkeypatch):

@@ -57,9 +57,9 @@ def test_doctor_sees_wrong_pixels(monkeypatch):
 
 
 def test_doctor_compares_the_fused_kernels(device, monkeypatch):
-    kernels = pytest.importorskip("untaught.core.optim.triton_kernels")
-    monkeypatch.setattr(node_checks, "best_kernels", kernels.TritonKernels)
+    pytest.importorskip("triton")
+    monkeypatch.setattr(node_checks, "has_triton", lambda device: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device.type == "cuda")
-    assert doctor()["nodes"][0]["passed"]["fused kernels"] == "4 agree with their references"
+    assert doctor()["nodes"][0]["passed"]["fused kernels"] == "7 agree with their references"
     monkeypatch.setattr(TorchKernels, "descend", lambda *_: None)
     assert "`descend` disagrees" in "".join(doctor()["problems"])

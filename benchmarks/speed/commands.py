@@ -1,9 +1,10 @@
-"""The other commands, in seconds. A script or a command is timed with its imports, and a call without."""
+"""The other commands on the CPU, in seconds. A script or a command is timed with its imports, a call without."""
 
 import os
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import ours
 import peers
@@ -195,6 +196,7 @@ def scaling(options):
         row(name, cell(results, "rate"))
 
 
+@mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="")
 def main(options):
     verbs(options)
     for table in chosen({table.__name__: table for table in (start_up, checkpoints, scaling)}, options).values():

@@ -8,6 +8,7 @@ from turns import alone, cell, chosen, header, if_installed, median, row, take_t
 def main(options):
     from PIL import Image
 
+    from untaught.data_pipeline.executors import default_executor
     from untaught.data_pipeline.sources import open_index
 
     (camera := options.scratch / "camera").mkdir()
@@ -25,6 +26,7 @@ def main(options):
         config = alone(ours.settled, job)
         tuning = peers.best_tuning(peers.lightly_loader, config) if if_installed("lightly", True) else None
         contenders = {loader: (ours.loader_alone, job | {"loader": loader}) for loader in ("dali", "torch")}
+        contenders["dali"] = contenders["dali"] if default_executor() == "dali" else None
         results = take_turns(
             {"lightly": if_installed("lightly", peers.lightly_loader, config, tuning), **contenders}, options.rounds
         )

@@ -209,11 +209,12 @@ def stable_pretraining(config, tuning):
 
         def on_train_batch_end(self, trainer, *_):
             self.marks.append(time.perf_counter())
-            timed = [mark for mark in self.marks[1:] if mark > self.marks[0] + 3]
+            timed = [mark for mark in self.marks[1:] if mark > self.marks[0] + 3][1:]
             if len(timed) > 3 and timed[-1] - timed[0] > 5:
                 self.rate, trainer.should_stop = (len(timed) - 1) / (timed[-1] - timed[0]), True
 
     torch.set_num_threads(tuning[1])
+    torch.backends.cudnn.benchmark = True
     parts, name = Lightly(config), config["method"]["name"].replace("-", "_")
     loss = (
         {"simclr_loss": spt.losses.NTXEntLoss(0.2)}
@@ -221,6 +222,8 @@ def stable_pretraining(config, tuning):
         else {"barlow_loss": spt.losses.BarlowTwinsLoss()}
     )
     optim = {"optimizer": {"type": "SGD", "lr": 0.01}, "scheduler": "ConstantLR"}
+    if config["compile"]:
+        parts.backbone.compile()
     module = spt.Module(
         backbone=parts.backbone, projector=parts.student[1], forward=getattr(forward, name), optim=optim, **loss
     )

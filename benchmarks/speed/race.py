@@ -9,7 +9,7 @@ import tempfile
 
 import ours
 import peers
-from turns import alone, chosen, header, row, times, wall
+from turns import alone, chosen, header, if_installed, row, times, wall
 
 EPOCHS = 1.5
 RESNET = {"name": "resnet10t", "channels": [16, 32, 64, 128], "stem_width": 8}  # a quarter as wide, with the small stem
@@ -64,6 +64,9 @@ def score(config, weights, folder):
 def main(options):
     from untaught.data_pipeline.sources import open_index
 
+    if not if_installed("lightly", True):
+        print("Not measured: lightly is not installed.")
+        return
     base = {"data": f"{options.small}/train", "epochs": EPOCHS}
     jobs = {
         "Narrow ResNet-10": base | {"backbone": RESNET},

@@ -40,7 +40,8 @@ def take_turns(contenders, rounds):
 
 
 def if_installed(library, *contender):
-    return contender if find_spec(library) else None
+    """Every peer's data set and heads are lightly's."""
+    return contender if find_spec(library) and find_spec("lightly") else None
 
 
 def chosen(rows, options):
