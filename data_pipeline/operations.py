@@ -6,6 +6,7 @@ Images are [n, channels, size, size] floats in [0, 1]; amounts are [n, 1, 1, 1].
 import math
 from collections.abc import Callable
 from functools import lru_cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -72,7 +73,7 @@ def colours(images: Tensor, drawn: ViewParameters) -> Tensor:
     _apply(images, lambda x: x.flip(2), drawn.vertical_flip)
     _apply(images, _rotate, drawn.angle != 0, drawn.angle)
     if drawn.jitter.any():
-        jitters = {BRIGHTNESS: _brightness, CONTRAST: _contrast, SATURATION: _saturation}
+        jitters: dict[int, Any] = {BRIGHTNESS: _brightness, CONTRAST: _contrast, SATURATION: _saturation}
         jitters |= {HUE: _hue} if images.shape[1] == 3 else {}
         for turn in torch.where(drawn.jitter[:, None], drawn.jitter_order, -1).T:  # each image has its own order
             for number, operation in jitters.items():
