@@ -44,9 +44,7 @@ class SyncedBatchNorm(torch.autograd.Function):
         # What flows back through the statistics is affine in x̂, so BatchNorm's own kernel applies it.
         through = (grouping.sharers.sum(sums) / -ctx.values).to(scale.dtype) * scale[:, None]
         part_grads = [
-            F.batch_norm(part, mean[g], var[g], through[g, 0], through[g, 1], eps=ctx.eps).addcmul_(
-                grad, scale[g].view(-1, *[1] * (part.ndim - 2))
-            )
+            _add_scaled(F.batch_norm(part, mean[g], var[g], through[g, 0], through[g, 1], eps=ctx.eps), grad, scale[g])
             for part, grad, g in groups
         ]
         affine = [
@@ -59,6 +57,13 @@ class SyncedBatchNorm(torch.autograd.Function):
 def native_statistics_are_rough(x: Tensor) -> bool:
     """The CPU's kernel adds a whole channel up in fp32, which is off by 1e-4 and varies with the thread count."""
     return x.is_cpu and x.dtype == torch.float32
+
+
+def _add_scaled(x: Tensor, other: Tensor, scale: Tensor) -> Tensor:
+    """`x + other * scale`, by channel. With mixed types, a CPU's `addcmul` converts whole tensors one value at a time."""
+    if x.is_cpu and x.dtype != scale.dtype:
+        return x.add_(F.batch_norm(other, torch.zeros_like(scale), torch.ones_like(scale), scale, eps=1e-12))
+    return x.addcmul_(other, scale.view(-1, *[1] * (x.ndim - 2)))
 
 
 def _sums(x: Tensor) -> Tensor:

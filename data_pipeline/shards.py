@@ -29,8 +29,8 @@ class Contents(NamedTuple):
     spans: np.ndarray  # [n, 2] offset and length
 
 
-def read_shard(location: str, version: str, is_tar: bool = False) -> Contents:
-    read = _read_tar if is_tar or location.lower().endswith(".tar") else _read_parquet
+def read_shard(location: str, version: str) -> Contents:
+    read = _read_tar if location.lower().endswith(".tar") else _read_parquet
     return patiently(lambda: read(location, version), location)
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import os
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -20,7 +22,7 @@ from untaught.core.lock import exclusively
 from untaught.core.storage import as_path, atomically, write_text
 from untaught.data_pipeline.errors import BadFile, UserError
 from untaught.data_pipeline.fetcher import Fetcher
-from untaught.data_pipeline.index import NO_LABEL, Index, IndexBuilder
+from untaught.data_pipeline.index import NO_LABEL, Container, Index, IndexBuilder
 from untaught.data_pipeline.index_files import save_index
 from untaught.data_pipeline.listing import Advance
 from untaught.data_pipeline.reader import Picture, open_picture, stored_pixels
@@ -77,26 +79,30 @@ def _pack_shard(
         return read_shard(str(shard), str(shard.stat().st_size)), json.loads(
             notes.read_bytes()
         ) if notes.exists() else []
-    bad = []
+    bad, kept, spans = [], [], []
     with atomically(shard) as partial:
         with partial.open("wb") as stream:
             for part in rows.split(_READ_AT_ONCE):
                 fetcher.read_ahead(part)
                 for row, path, content in zip(part.tolist(), index.locations(part), fetcher.read(part), strict=True):
                     try:
-                        _write_sample(stream, index, row, *_encoded(open_picture(content), settings))
+                        spans.append(_write_sample(stream, index, row, *_encoded(open_picture(content), settings)))
+                        kept.append(row)
                     except BadFile as fault:
                         bad.append({"path": path, "reason": str(fault)})
                 advance(len(part))
             stream.write(bytes(2 * tarfile.BLOCKSIZE))
         if bad:
             write_text(notes, json.dumps(bad))
-        contents = read_shard(str(partial), str(partial.stat().st_size), is_tar=True)
-    return contents._replace(container=contents.container._replace(location=str(shard))), bad
+        container = Container("tar", str(shard), str(partial.stat().st_size))
+    names = (index.classes[label] if label != NO_LABEL else "" for label in index.labels[kept].tolist())
+    columns = (pa.array(map(os.fsencode, texts), pa.binary()) for texts in (map(index.name, kept), names))
+    return (container, *columns, np.array(spans, np.int64).reshape(-1, 2)), bad
 
 
-def _write_sample(stream: IO[bytes], index: Index, row: int, extension: str, image: bytes) -> None:
-    """Keys are numbers, since WebDataset cuts a name at its first dot. The path and the class's name go in the JSON."""
+def _write_sample(stream: IO[bytes], index: Index, row: int, extension: str, image: bytes) -> tuple[int, int]:
+    """Returns the image's offset and length. Keys are numbers, since WebDataset cuts a name at its first dot."""
+    span = (stream.tell() + tarfile.BLOCKSIZE, len(image))
     label, note = int(index.labels[row]), {"untaught_path": index.name(row)}
     members = {extension: image}
     if label != NO_LABEL:
@@ -105,6 +111,7 @@ def _write_sample(stream: IO[bytes], index: Index, row: int, extension: str, ima
         header = tarfile.TarInfo(f"{row:09}.{suffix}")
         header.size = len(data)
         stream.writelines([header.tobuf(tarfile.USTAR_FORMAT), data, bytes(-len(data) % tarfile.BLOCKSIZE)])
+    return span
 
 
 def _encoded(picture: Picture, settings: Packing) -> tuple[str, bytes]:

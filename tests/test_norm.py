@@ -8,7 +8,9 @@ from torch import nn
 
 from untaught.core import Teacher
 from untaught.core.drop_path import RowNoise
+from untaught.core.grouping import Grouping
 from untaught.core.norm import NormGroups
+from untaught.core.synced_norm import SyncedBatchNorm
 from untaught.core.world import World
 from untaught.data_pipeline.randomness import derive, generator
 
@@ -61,3 +63,12 @@ def test_drop_path_follows_the_row_and_spares_the_teacher():
     assert model.student(x[:100]).equal(whole[100:200]) and not whole.equal(second_call)
     assert [whole.mean(), (whole > 0).float().mean()] == pytest.approx([1, 0.75**2], abs=0.04)
     assert model.teacher(x).equal(x)
+
+
+def test_synchronised_groups_have_the_native_gradient_in_bf16():
+    x, weight = torch.randn(8, 4, 5, 5).bfloat16().requires_grad_(), (1 + torch.rand(4)).requires_grad_()
+    grouping, upstream = Grouping(torch.zeros(8, dtype=torch.long), 8, World()), torch.randn_like(x)
+    ours = SyncedBatchNorm.apply(grouping, 1e-5, weight, None, x)[0]
+    expected = torch.nn.functional.batch_norm(x.double(), None, None, weight.double(), training=True)
+    for a, b in zip(*(torch.autograd.grad(y, (x, weight), upstream.to(y)) for y in (ours, expected)), strict=True):
+        assert (a - b).norm() < 1e-2 * b.norm()

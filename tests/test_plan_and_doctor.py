@@ -53,6 +53,7 @@ def test_doctor_reports_unreadable_data(tmp_path):
 def test_doctor_sees_wrong_pixels(monkeypatch):
     dali = pytest.importorskip("untaught.data_pipeline.dali_executor")
     monkeypatch.setitem(dali._INTERPOLATION, "bilinear", dali.types.INTERP_NN)
+    monkeypatch.setattr("untaught.data_pipeline.dali_executor.RESIZES_ON", ("cpu", "cuda"))
     assert "DALI's views differ" in "".join(doctor()["problems"])
 
 

@@ -88,7 +88,7 @@ class Lightly(nn.Module):
         head, predictor, self.criterion = {
             "simclr": lambda: (modules.SimCLRProjectionHead(*shape), None, loss.NTXentLoss(c["temperature"])),
             "barlow-twins": lambda: (modules.BarlowTwinsProjectionHead(*shape), None, loss.BarlowTwinsLoss()),
-            "vicreg": lambda: (modules.VICRegProjectionHead(*shape), None, loss.VICRegLoss()),
+            "vicreg": lambda: (modules.heads.VICRegProjectionHead(*shape), None, loss.VICRegLoss()),
             "byol": lambda: (
                 modules.BYOLProjectionHead(*shape),
                 modules.BYOLPredictionHead(dim, hidden, dim),
