@@ -60,7 +60,7 @@ def native_statistics_are_rough(x: Tensor) -> bool:
 
 
 def _add_scaled(x: Tensor, other: Tensor, scale: Tensor) -> Tensor:
-    """`x + other * scale`, by channel. With mixed types, a CPU's `addcmul` converts whole tensors one value at a time."""
+    """`x + other * scale`, by channel. With mixed types, a CPU's `addcmul` first converts whole tensors."""
     if x.is_cpu and x.dtype != scale.dtype:
         return x.add_(F.batch_norm(other, torch.zeros_like(scale), torch.ones_like(scale), scale, eps=1e-12))
     return x.addcmul_(other, scale.view(-1, *[1] * (x.ndim - 2)))

@@ -38,7 +38,8 @@ def advise(profile: dict[str, Any], config: RunConfig, findings: Findings) -> It
             "Small images are read once, so for them this ends with the first epoch.",
             "crop": "Decoding is the loader's slowest stage. Shrink the files once with `untaught pack --image-size "
             f"{round(config.image_size * 8 / 7)}`, or give each worker more cores.",
-            "finish": "Colour and blur are the loader's slowest stage. Try --set views.blur=0, or fewer views.",
+            "finish": "Augmenting is the loader's slowest stage. Try fewer views, or --set "
+            + ("views.blur=0." if any(view.blur for view in findings.views) else "views.jitter=0."),
         }[max(loader, key=loader.__getitem__)]
     if config.precision == "fp32":
         yield "This run is in fp32. Where the processor has bf16, a new run with --precision bf16 is much faster."

@@ -113,7 +113,7 @@ def test_the_profile_is_printed_for_several_workers(images, tmp_path):
     [
         ({"data": 50}, {"read": 90}, "untaught pack`"),
         ({"forward": 50}, {"crop": 40}, "pack --image-size"),
-        ({"data": 50}, {"finish": 50}, "views.blur=0"),
+        ({"data": 50}, {"finish": 50}, "views.jitter=0"),
         ({"optimizer": 30}, {}, "--batch-size"),
         ({"loss": 30}, {}, "prototypes"),
         ({"other": 30}, {}, "--log-every"),
