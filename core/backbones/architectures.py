@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import timm
 import torch
+from timm.models import Eva, VisionTransformer
 from torch import nn
 
 from untaught.core.backbones.timm_additions import TINY, VECTOR_NETWORK, WIDE_RESNETS, build
@@ -23,6 +24,14 @@ class Architecture(NamedTuple):
 
     kind: type  # Its class, or `nn.Module` where that is unknown.
     arguments: set[str]  # Those that it is known to take.
+
+
+def is_plain_vit(kind: type) -> bool:
+    """Whether networks of this class keep one token for each patch through all their blocks. A Swin does not.
+
+    timm builds the ViTs with rotary positions, DINOv3's among them, as `Eva`.
+    """
+    return issubclass(kind, VisionTransformer | Eva)
 
 
 def is_plugin(name: str) -> bool:

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from pydantic import ConfigDict
 from timm.layers import build_sincos2d_pos_embed
-from timm.models.vision_transformer import VisionTransformer
+from timm.models import Eva
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from untaught.core.backbones.architectures import create, examine, is_plugin
+from untaught.core.backbones.architectures import create, examine, is_plain_vit, is_plugin
 from untaught.core.backbones.multicrop import join_by_size
 from untaught.core.backbones.timm_additions import TINY, adapt
 from untaught.core.base.trust import is_object_name
@@ -132,8 +132,8 @@ class Backbone(nn.Module):
 
     @property
     def is_vit(self) -> bool:
-        """Whether the model is timm's plain `VisionTransformer`, so that `tokens` works. A Swin is not."""
-        return isinstance(self.model, VisionTransformer)
+        """Whether the model is a plain ViT, with learned or rotary positions, so that `tokens` works."""
+        return is_plain_vit(type(self.model))
 
     @property
     def patch_size(self) -> int:
@@ -222,21 +222,48 @@ class Backbone(nn.Module):
             keep: The numbers [b, kept] of the only patches that the transformer sees, as in MAE.
             edit: Maps the patch embeddings [b, patches, d] to new ones before positions are added. iBOT masks so.
         """
+        return self.model.norm(self.run_blocks(*self.embed_patches(images, keep, edit)))
+
+    def embed_patches(
+        self, images: Tensor, keep: Tensor | None = None, edit: Edit | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The first block's input [b, prefix + patches, d], and the patches' rotations if positions are rotary.
+
+        The arguments are those of `tokens`. Without `keep`, the rotations depend on the images' size alone.
+        """
         vit = self.model
         x = vit.patch_embed(images)  # [b, patches, d], or [b, rows, columns, d] if the ViT takes any size.
         if edit is not None:
             x = edit(x.flatten(1, -2)).reshape(x.shape)
-        x = vit._pos_embed(x)  # [b, prefix + patches, d]
+        x, rotations = vit._pos_embed(x) if isinstance(vit, Eva) else (vit._pos_embed(x), None)
         if keep is not None:
             prefix = x[:, : vit.num_prefix_tokens]
             kept = x[:, vit.num_prefix_tokens :].take_along_dim(keep[..., None], 1)
             x = torch.cat([prefix, kept], 1)
-        return vit.norm(vit.blocks(vit.norm_pre(x)))
+            if rotations is not None:
+                # From [..., patches, angles] to [..., b, heads or 1, kept, angles], as attention broadcasts them.
+                by_head = rotations if vit.rope_mixed else rotations[None]
+                rotations = by_head[..., keep, :].transpose(-4, -3)
+        return vit.norm_pre(x), rotations
+
+    def run_blocks(self, x: Tensor, rotations: Tensor | None, start: int = 0, stop: int | None = None) -> Tensor:
+        """Runs `blocks[start:stop]` on tokens [b, prefix + patches, d], without the final norm."""
+        for number, block in list(enumerate(self.model.blocks))[start:stop]:
+            if rotations is None:
+                x = block(x)
+            else:  # RoPE-Mixed learns other rotations for each block.
+                x = block(x, rope=rotations[number] if self.model.rope_mixed else rotations)
+        return x
 
     def fix_positions(self) -> None:
-        """Gives a ViT sine-cosine position embeddings that do not train. Call it in the method's `__init__`."""
-        rows, columns = self.model.patch_embed.grid_size
+        """Gives a ViT sine-cosine position embeddings that do not train. Call it in the method's `__init__`.
+
+        A ViT whose positions are rotary alone stays as it is.
+        """
         positions = self.model.pos_embed  # [1, prefix + patches, d]
+        if positions is None:
+            return
+        rows, columns = self.model.patch_embed.grid_size
         positions.requires_grad_(False).zero_()
         positions[0, -rows * columns :] = build_sincos2d_pos_embed([rows, columns], self.model.embed_dim)
 
@@ -310,7 +337,7 @@ class Backbones:
         channels = channels or self.channels
         image_size = image_size or self.image_size
         kind, accepted = examine(name)
-        if vit and not issubclass(kind, VisionTransformer):
+        if vit and not is_plain_vit(kind):
             raise NeedsViT(
                 f"This method works on a ViT's patches, and {name} is not a plain ViT. "
                 "Use one such as --backbone vit_small_patch16_224."

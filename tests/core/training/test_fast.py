@@ -20,7 +20,8 @@ FAST = {"fast.sizes": [0.5, 0.75, 1], "fast.tokens": [0.5, 1], "image_size": 48,
 def test_views_grow_and_only_the_student_drops_tokens(images, tmp_path):
     loop, seen = trainer(images, tmp_path, "byol", backbone=TINY_VIT, **FAST), {"student": [], "teacher": []}
     for name, backbone in zip(seen, (loop.method.backbone, loop.method.teacher.network[0]), strict=True):
-        backbone.model.blocks.register_forward_pre_hook(lambda _, x, name=name: seen[name].append(x[0].shape[1] - 1))
+        block = backbone.model.blocks[0]
+        block.register_forward_pre_hook(lambda _, x, name=name: seen[name].append(x[0].shape[1] - 1))
     assert all(step["loss"].isfinite() for step in loop.steps())
     assert seen["teacher"][::2] == [36, 36, 81, 81, 144, 144]
     assert seen["student"][::2] == [18, 18, 40, 81, 144, 144]
