@@ -64,7 +64,7 @@ class IJEPA(Method):
         self.predictor = nn.Sequential(*blocks, nn.LayerNorm(width, eps=1e-6))
         self.predictor.apply(init_weights_vit_timm)
         self.predictor_out = nn.Linear(width, self.backbone.width)
-        grid = self.backbone.model.patch_embed.grid_size
+        grid = [data.image_size // self.backbone.patch_size] * 2
         self.register_buffer("positions", build_sincos2d_pos_embed(grid, width), persistent=False)
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:

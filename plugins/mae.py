@@ -39,7 +39,7 @@ class MAE(Method):
         self.mask_token = nn.Parameter(torch.randn(1, 1, width) * 0.02)
         blocks = [Block(width, config.decoder_heads, qkv_bias=True) for _ in range(config.decoder_depth)]
         self.decoder = nn.Sequential(*blocks, nn.LayerNorm(width, eps=1e-6), nn.Linear(width, patch_values))
-        positions = build_sincos2d_pos_embed(vit.patch_embed.grid_size, width)
+        positions = build_sincos2d_pos_embed([data.image_size // self.backbone.patch_size] * 2, width)
         self.register_buffer("decoder_positions", positions, persistent=False)
         self.backbone.fix_positions()
         self._initialise_as_the_reference()

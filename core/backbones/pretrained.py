@@ -22,7 +22,7 @@ Weights = dict[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
 
 # Of the arguments that a method chose for its backbone, these decide which weights there are.
-_ARGUMENTS_THAT_SHAPE_WEIGHTS = ("patch_size", "class_token", "global_pool", "fc_norm", "batch_norm")
+_ARGUMENTS_THAT_SHAPE_WEIGHTS = ("img_size", "patch_size", "class_token", "global_pool", "fc_norm", "batch_norm")
 # What safetensors, torch.load and timm raise for a file that is no state dict.
 _UNREADABLE = (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, ValueError, AttributeError, LookupError)
 
@@ -34,22 +34,24 @@ class Pretrained:
     source: str
 
     def defaults(self) -> dict[str, Any]:
-        """The backbone and the normalisation that these weights were trained with, as far as they say."""
+        """The backbone, image size and normalisation that these weights were trained with, as far as they say."""
         file = find_encoder(self.source)
         if file is None:
             name = timm_name(self.source)
             data = timm.models.get_pretrained_cfg(name)
-            return {"backbone": {"name": name}, "normalisation": {"mean": data.mean, "std": data.std}}
+            size = data.input_size[-1]
+            normalisation = {"mean": data.mean, "std": data.std}
+            return {"backbone": {"name": name, "img_size": size}, "image_size": size, "normalisation": normalisation}
 
         description = describe_file(file)
         if description is None:
             return {}
-        backbone = description.backbone.model_dump()
+        backbone = {"img_size": description.image_size} | description.backbone.model_dump()
         if isinstance(description, BackboneDescription):
             arguments = description.arguments.items()
             backbone |= {key: value for key, value in arguments if key in _ARGUMENTS_THAT_SHAPE_WEIGHTS}
         normalisation = description.normalisation.model_dump(mode="json", exclude_unset=True)
-        return {"backbone": backbone, "normalisation": normalisation}
+        return {"backbone": backbone, "image_size": description.image_size, "normalisation": normalisation}
 
     @torch.no_grad()
     def load_into(self, method: Any) -> None:

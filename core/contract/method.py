@@ -124,6 +124,7 @@ class Recipe(Settings):
         epochs: The length of the run. Warm-ups and other durations are stated for a run of this length.
         optimizer: The optimizer and its schedules.
         backbone: The name of the backbone.
+        init: The pretrained weights to start from, as `--init` names them. The recipe is then for such weights.
         batch_size: In items. Where an example has several, the batch has as many examples as hold about this many.
         image_size: The side of the views.
         momentum_batch: The batch size that `method.momentum` is stated for, above 64 px.
@@ -136,6 +137,7 @@ class Recipe(Settings):
     epochs: float
     optimizer: Optimizer
     backbone: str = "resnet50"
+    init: str | None = None
     batch_size: int = 256
     image_size: int = 224
     momentum_batch: int | None = None

@@ -20,6 +20,7 @@ from untaught.data_pipeline.base.errors import UserError, did_you_mean
 from untaught.data_pipeline.storage.files import as_path, atomically, local_copy, naming_read_errors
 
 MODEL_FILE = "fitted.safetensors"  # In a fitted model's folder.
+NO_WEIGHTS = "none"  # `--init none` starts from random weights, even where the method's recipe has an `init`.
 
 _METADATA_KEY = "untaught"
 _MODEL_KEY = "untaught_model"

@@ -25,8 +25,8 @@ class Rule:
 
     target: Target
     """The parameters that it applies to: a module, a parameter, or a sequence of either."""
-    lr_scale: float = 1.0
-    """Multiplies their learning rate."""
+    lr_scale: float | Callable[[Clock], float] = 1.0
+    """Multiplies their learning rate. A function is asked at each step."""
     weight_decay_scale: float = 1.0
     """Multiplies their weight decay, so 0 exempts them."""
     constant_lr: bool = False
@@ -101,7 +101,7 @@ class SegmentTable:
         decay = self.regularised * settings.weight_decay_at(clock)
         momentum = torch.full((len(self),), settings.momentum)
         for rule, covered in self._rules:
-            lr_scale[covered] *= rule.lr_scale
+            lr_scale[covered] *= rule.lr_scale(clock) if callable(rule.lr_scale) else rule.lr_scale
             decay[covered] *= rule.weight_decay_scale
             if not rule.momentum:
                 momentum[covered] = 0

@@ -8,7 +8,7 @@ from typing import Any
 
 from untaught.core.base.plugin_loading import MONITORS, canonical_name
 from untaught.core.base.trust import names_own_code
-from untaught.core.formats.encoder_file import canonical_source
+from untaught.core.formats.encoder_file import NO_WEIGHTS, canonical_source
 from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.sources.discovery import canonical_sources, listed
 from untaught.data_pipeline.storage.remote import canonical
@@ -55,7 +55,7 @@ def _respell_names(asked: dict[str, Any]) -> None:
 
 def _respell_weights(asked: dict[str, Any]) -> None:
     if isinstance(asked.get("init"), str):
-        asked["init"] = canonical_source(asked["init"])
+        asked["init"] = None if asked["init"] == NO_WEIGHTS else canonical_source(asked["init"])
     method = asked.get("method", {})
     if isinstance(method.get("teacher"), str):
         method["teacher"] = canonical_source(method["teacher"])

@@ -14,14 +14,15 @@ from timm.models.resnet import ResNet
 from timm.models.vision_transformer import VisionTransformer
 
 from untaught.core.assembly.config import RunConfig
-from untaught.core.backbones.architectures import examine
-from untaught.core.backbones.backbone import Backbones, BackboneSettings
+from untaught.core.backbones.architectures import examine, passed_instance
+from untaught.core.backbones.backbone import ANY_SIZE, Backbones, BackboneSettings
 from untaught.core.backbones.pretrained import Pretrained
 from untaught.core.backbones.timm_additions import VECTOR_NETWORK
 from untaught.core.base.trust import names_own_code
 from untaught.core.contract.method import Method, Recipe, Setup
 from untaught.core.contract.registry import load_method
 from untaught.core.evaluation.finetune import Transfer
+from untaught.core.formats.encoder_file import NO_WEIGHTS, canonical_source, timm_name
 from untaught.core.optim.settings import USUAL_SETTINGS
 from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.base.settings import deep_merge
@@ -37,6 +38,8 @@ Layer = dict[str, Any]
 
 DEFAULT_METHOD = "simclr"
 _PRETRAINED_LR_SCALE = 0.1  # The recipes' rates are for random weights, and would wipe out good ones.
+_PRETRAINED_DROP_PATH = 0.1  # The most that published recipes for continuing DINOv2 use.
+_LARGEST_PRETRAINED_SIZE = 224  # DINOv2 ends its training at 518 px, which costs seven times as much.
 _SMALLEST_IMAGE_SIZE = 16
 _COLOUR_AUGMENTATIONS = ("saturation", "hue", "greyscale", "one_channel")
 
@@ -66,7 +69,7 @@ def new_run_defaults(asked: Mapping[str, Any], find_data: FindData) -> tuple[Lay
     """Every default of a new run, and its data. `asked` is normalised."""
     name = asked.get("method", {}).get("name", DEFAULT_METHOD)
     method = load_method(name)
-    paper = _paper_recipe(name, method.recipe)
+    paper = _paper_recipe(name, method.recipe) | {"init": _default_init(name, method.recipe, asked)}
     # The user's normalisation may be partial, so it cannot be validated until the images have been measured.
     draft = RunConfig.parse(deep_merge(paper, asked) | {"normalisation": {}})
     _require_square_input(draft.backbone)
@@ -110,9 +113,9 @@ def _for_images(paper: Layer, run: _NewRun) -> Layer:
     # 6. The usual settings of an optimizer other than the recipe's.
     defaults = deep_merge(defaults, other_optimizer_settings(defaults, run.asked))
 
-    # 7. A lower rate for pretrained weights. A method of transfer learning states its rate for those already.
-    if run.draft.init and not issubclass(run.method, Transfer):
-        defaults = deep_merge(defaults, _rate_for_pretrained_weights(defaults))
+    # 7. Gentler training for pretrained weights, unless the recipe is stated for such weights already.
+    if run.draft.init and not (recipe.init or issubclass(run.method, Transfer)):
+        defaults = deep_merge(defaults, _for_pretrained_weights(run.method, defaults))
 
     # 8. The sizes that fit the data.
     if "image_size" not in run.asked:
@@ -148,6 +151,25 @@ def _paper_recipe(name: str, recipe: Recipe) -> Layer:
     }
 
 
+def _default_init(name: str, recipe: Recipe, asked: Mapping[str, Any]) -> str | None:
+    """The weights that a method starts from without `--init`: its recipe's, or those of the user's backbone."""
+    if not recipe.init or "init" in asked:
+        return None
+    backbone = asked.get("backbone", {}).get("name")
+    if backbone is None:
+        return canonical_source(recipe.init)
+    if passed_instance(backbone) is not None:
+        return None  # An instance brings its own weights.
+    examine(backbone)  # A mistyped name has a message of its own.
+    try:
+        return timm_name(backbone)
+    except UserError:
+        raise UserError(
+            f"{name} starts from pretrained weights, and timm has none for --backbone {backbone}. "
+            f"Give them with --init, or start from random weights with --init {NO_WEIGHTS}."
+        ) from None
+
+
 def _small_image_recipe(recipe: Recipe) -> Layer:
     variant = deep_merge({"backbone": {"small_stem": True}}, normalise(recipe.small))
     # A run is as long as the one that its recipe's warm-ups are stated for.
@@ -156,7 +178,7 @@ def _small_image_recipe(recipe: Recipe) -> Layer:
 
 
 def _pretrained_settings(draft: RunConfig, asked: Mapping[str, Any]) -> Layer:
-    """`--init` brings its own architecture and normalisation, in the place of the recipe's."""
+    """`--init` brings its own architecture, image size and normalisation, in the place of the recipe's."""
     if not draft.init:
         return {}
     settings = deep_merge({"backbone": {"small_stem": False}}, Pretrained(draft.init).defaults())
@@ -165,6 +187,11 @@ def _pretrained_settings(draft: RunConfig, asked: Mapping[str, Any]) -> Layer:
         raise UserError(
             f"--init {draft.init} is built by code in {backbone}. If you trust it, name it with --backbone."
         )
+
+    # A network that takes any size is built for the weights' own, and so keeps all of their positions.
+    arguments = examine(asked.get("backbone", {}).get("name") or backbone or draft.backbone.name).arguments
+    if not arguments & ANY_SIZE.keys():
+        settings["backbone"].pop("img_size", None)
     return settings
 
 
@@ -223,9 +250,16 @@ def other_optimizer_settings(defaults: Layer, asked: Mapping[str, Any]) -> Layer
     return {"optimizer": USUAL_SETTINGS.get(name, {})}  # An unknown name is refused when the config is validated.
 
 
-def _rate_for_pretrained_weights(defaults: Layer) -> Layer:
+def _for_pretrained_weights(method: type[Method], defaults: Layer) -> Layer:
+    """A lower rate, a weight decay that does not rise, and little drop-path."""
     lr = _PRETRAINED_LR_SCALE * defaults["optimizer"]["lr"]
-    return {"optimizer": {"lr": float(f"{lr:.3g}")}}  # Three digits keep rounding noise out of config.yaml.
+    # Three digits keep rounding noise out of config.yaml.
+    layer: Layer = {"optimizer": {"lr": float(f"{lr:.3g}"), "final_weight_decay": None}}
+    field = method.Config.model_fields.get("drop_path")
+    drop_path = defaults["method"].get("drop_path", field.default) if field else None
+    if isinstance(drop_path, float):
+        layer["method"] = {"drop_path": min(drop_path, _PRETRAINED_DROP_PATH)}
+    return layer
 
 
 def _examine_backbone(run: _NewRun, defaults: Layer, image_size: int) -> _Architecture:
@@ -248,9 +282,11 @@ def _require_square_input(backbone: BackboneSettings) -> None:
 
 
 def _image_size(run: _NewRun, sample: Survey) -> int:
-    """The user's size, or else the images' usual shorter side, up to the recipe's size."""
+    """The user's size, or that of the pretrained weights, or the images' usual shorter side up to the recipe's size."""
     if "image_size" in run.asked:
         return run.draft.image_size
+    if "image_size" in run.pretrained:
+        return min(run.pretrained["image_size"], _LARGEST_PRETRAINED_SIZE)
     stride = 8 if sample.side <= SMALL_IMAGE_SIZE else 32  # The usual patches and strides divide these.
     size = max(_round_up(sample.side, stride), _SMALLEST_IMAGE_SIZE)
     return min(size, run.method.recipe.image_size)

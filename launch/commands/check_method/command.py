@@ -11,6 +11,7 @@ from untaught.core.backbones.timm_additions import TINY
 from untaught.core.base.plugin_loading import canonical_name
 from untaught.core.base.world import World
 from untaught.core.contract.registry import load_method
+from untaught.core.formats.encoder_file import NO_WEIGHTS
 from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.sources.discovery import open_index
 from untaught.data_pipeline.sources.synthetic import generate_images
@@ -97,6 +98,8 @@ def write_rankings(case: Case, file: Path) -> str:
 def _resolve_small_run(name: str, asked: dict[str, Any], scratch: Path) -> ResolvedCase:
     method = load_method(name)
     case = merge(_SMALL_RUN, {"method": canonical_name(name)}, asked)
+    if method.recipe.init and "init" not in case:
+        case = merge(case, {"init": NO_WEIGHTS})
     if "teacher" in method.Config.model_fields and "teacher" not in case["method"]:
         teacher = scratch / "teacher"
         build_trainer(merge(_SMALL_RUN, {"data": case["data"], "max_steps": 0}), World(), teacher).run()

@@ -8,7 +8,7 @@ from typing import Any
 
 from untaught.core.base.plugin_loading import canonical_name
 from untaught.core.contract.registry import load_method
-from untaught.core.formats.encoder_file import canonical_source
+from untaught.core.formats.encoder_file import NO_WEIGHTS, canonical_source
 from untaught.core.formats.run_folder import RunFolder
 from untaught.data_pipeline.base.errors import UserError
 from untaught.launch.commands.compare.existing import short_name
@@ -41,7 +41,7 @@ def plan_trials(comparison: Comparison, shared: dict[str, Any], folder: Path) ->
         seeds = comparison.seeds
         if name == _UNTRAINED and comparison.labelled:  # It is built by another method than with `--train`.
             folder_name = f"{name}_{settings['method']['name'].rpartition(':')[2]}"
-        if name == _UNTRAINED and settings.get("init"):
+        if name == _UNTRAINED and settings.get("init") not in (None, NO_WEIGHTS):
             title = f"stock {short_name(str(settings['init']))}"
             seeds = 1  # Its weights do not depend on the seed.
 
@@ -85,11 +85,14 @@ def _settings_of_method(method: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _common_network(shared: dict[str, Any], variants: Variants, folder: Path) -> dict[str, Any]:
-    """The image size and a backbone that suits every method, since each recipe would choose its own."""
+    """The image size, and a backbone or weights that suit every method, since each recipe would choose its own."""
     no_run = RunFolder(folder / ".nowhere")
     configs = [resolve(no_run, merge(shared, variant))[0] for variant in variants.values()]
     if any("backbone" in variant or "image_size" in variant for variant in variants.values()):
         return {}
+    pretrained = [config for config in configs if config.init]
+    if pretrained and "init" not in shared and not any("init" in variant for variant in variants.values()):
+        return {"init": pretrained[0].init, "image_size": pretrained[0].image_size}
     backbones = [config.backbone.name for config in configs]
     # Some methods need a ViT, and every method can use one.
     vits = [name for name in backbones if name.startswith("vit")]

@@ -34,10 +34,10 @@ def test_a_methods_own_initialisation_overwrites_nothing(images, tmp_path, metho
     assert_identical(ours, {name: x for name, x in weights.items() if not name.startswith("head.")})
 
 
-def test_positions_follow_the_image_size_and_filters_the_channels(images, tmp_path):
+def test_positions_are_kept_whole_at_any_size_and_filters_the_channels(images, tmp_path):
     first = train(images, tmp_path / "vit", "dino")["run"]
     vit = trainer(images, tmp_path, "dino", init=first, image_size=32).method.backbone.model
-    assert vit.pos_embed.shape[1] == 65 and vit.pos_embed[0, 0].equal(load_encoder(first).network.model.pos_embed[0, 0])
+    assert vit.pos_embed.equal(load_encoder(first).network.model.pos_embed)
     first = train(images, tmp_path / "convnet")["run"]
     light = trainer(images, tmp_path, "cmc", init=first).method.streams.light.model[0].weight
     torch.testing.assert_close(light, load_encoder(first).network.model[0].weight.sum(1, keepdim=True))
