@@ -32,7 +32,7 @@ class RotNet(Method):
 
     family = "generative and pretext"
     separable = True
-    views = (View(crop=(0.6, 1), aspect=(1, 1)),)
+    views = (View(crop=(0.6, 1), aspect=(1, 1), upright=True),)
     recipe = Recipe(
         epochs=50,
         optimizer=Optimizer(

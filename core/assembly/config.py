@@ -22,6 +22,7 @@ from untaught.data_pipeline.base.settings import Settings
 from untaught.data_pipeline.decoding.normalisation import Normalisation
 from untaught.data_pipeline.executors.interface import ExecutorName
 from untaught.data_pipeline.storage.cache import DEFAULT_SIZE, size_in_bytes
+from untaught.data_pipeline.views.domains import DomainName
 
 OPERATIONAL = (
     "loader",
@@ -254,6 +255,9 @@ class RunConfig(Layout):
 
     normalisation: Normalisation = Normalisation()
     """How stored pixel values become the network's input."""
+
+    domain: DomainName = "photo"
+    """The kind of images, which decides what the views may change. `views` holds the result."""
 
     views: dict[str, Any] = {}
     """The size and augmentations of each of the method's views, by the view's name."""

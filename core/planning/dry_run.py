@@ -5,11 +5,10 @@ memory. Only a method that cannot run there is built for real, on the CPU.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +28,7 @@ from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.base.randomness import derive
 from untaught.data_pipeline.index.index import Index
 from untaught.data_pipeline.loading.batch import Batch
-from untaught.data_pipeline.views.view import View, resolve_views
+from untaught.data_pipeline.views.view import Override, View, resolve_views
 
 _EXAMPLES = 4
 # PyTorch and timm raise these when a model does not suit the size of its input.
@@ -60,9 +59,7 @@ class DryRunResult:
     outputs: int  # bytes that `embed` returns for one example
 
 
-def perform_dry_run(
-    config: RunConfig, index: Index, *view_overrides: Mapping[str, Any], init: bool = True
-) -> DryRunResult:
+def perform_dry_run(config: RunConfig, index: Index, *view_overrides: Override, init: bool = True) -> DryRunResult:
     """Builds the run's method and takes its loss once. Raises a `UserError` for settings that it cannot run with.
 
     `view_overrides` are further layers of settings for the views. `init` also tries the weights of `--init`.
@@ -117,7 +114,7 @@ class _DryRun:
         self,
         config: RunConfig,
         index: Index,
-        view_overrides: Sequence[Mapping[str, Any]],
+        view_overrides: Sequence[Override],
         init: bool,
         device: torch.device,
     ) -> None:

@@ -1,4 +1,4 @@
-"""What follows the crop, in batched PyTorch, after either executor. Each operation equals torchvision's.
+"""What follows the crop, in batched PyTorch, after either executor. Operations equal torchvision's, if it has them.
 
 Images are [n, channels, size, size] floats in [0, 1]. An operation's amounts are [n, 1, 1, 1].
 Operations may overwrite their input.
@@ -25,6 +25,7 @@ from untaught.data_pipeline.views.parameters import (
     draw_parameters,
 )
 from untaught.data_pipeline.views.patches import cut_patches
+from untaught.data_pipeline.views.stains import jitter_stains
 
 # From this many values in an image on, gathering the chosen images costs a CPU more than a call for each.
 _LARGE_IMAGE = 2**16
@@ -36,12 +37,17 @@ def apply_operations(crops: Tensor, drawn: ViewParameters) -> Tensor:
     A view with a grid comes out as [n, grid², channels, side, side].
     """
     view = drawn.view
-    if not view.grid:
-        return _augment(crops, 1 / 255, drawn)
-    if not view.each_patch:
-        return _cut(_augment(crops, 1 / 255, drawn), drawn)
+    scale = 1 / 255
+    if view.quarter_turns or view.stain or view.gamma:
+        crops = _change_whole_view(_as_floats(crops, scale), drawn)
+        scale = 1.0
 
-    patches = _cut(_as_floats(crops, 1 / 255), drawn)
+    if not view.grid:
+        return _augment(crops, scale, drawn)
+    if not view.each_patch:
+        return _cut(_augment(crops, scale, drawn), drawn)
+
+    patches = _cut(_as_floats(crops, scale), drawn)
     patch_seeds = derive(drawn.seeds[:, None], "patch", torch.arange(view.grid**2)).flatten()
     unused_sizes = torch.ones(len(patch_seeds), 2)
     drawn_for_patches = draw_parameters(view.but(size=view.side, crop=None), unused_sizes, patch_seeds)
@@ -70,6 +76,18 @@ def blur_radius(drawn: ViewParameters) -> int:
 def _as_floats(crops: Tensor, scale: float) -> Tensor:
     """A contiguous copy, which the operations may overwrite."""
     return crops.new_empty(crops.shape, dtype=torch.float32).copy_(crops).mul_(scale)
+
+
+def _change_whole_view(images: Tensor, drawn: ViewParameters) -> Tensor:
+    """The operations from the quarter turns to gamma. All patches of a grid share them, and no kernel fuses them."""
+    for turns in (1, 2, 3):
+        _apply_where(drawn.quarter_turns == turns, partial(torch.rot90, k=turns, dims=(2, 3)), images)
+    if drawn.view.stain:
+        images = jitter_stains(images, drawn.stain_factors, drawn.stain_shifts)
+    if drawn.view.gamma:
+        exponents = to_device(drawn.gamma.view(-1, 1, 1, 1), images.device)
+        images.clamp_(min=0).pow_(exponents)  # Bicubic resizing may overshoot.
+    return images
 
 
 def _cut(images: Tensor, drawn: ViewParameters) -> Tensor:

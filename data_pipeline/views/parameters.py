@@ -16,6 +16,7 @@ from untaught.data_pipeline.views.view import View, each_draw
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)  # the columns of `ViewParameters.jitter_amount`
 CROP_TRIES = 10  # as in torchvision's RandomResizedCrop
+_STAIN_SHIFT = 0.25  # The largest shift of a stain's amount, as a share of `View.stain`.
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class ViewParameters:
 
     view: View
     box: Tensor  # [n, 4] top, left, height and width of the crop, in pixels
+    quarter_turns: Tensor  # [n] from 0 to 3, anticlockwise
+    stain_factors: Tensor  # [n, 3] of haematoxylin, eosin and the residual
+    stain_shifts: Tensor  # [n, 3] in optical density
+    gamma: Tensor  # [n] the exponent
     flip: Tensor  # [n] bool
     vertical_flip: Tensor  # [n] bool
     angle: Tensor  # [n] degrees, anticlockwise
@@ -70,10 +75,15 @@ class _Uniforms(NamedTuple):
     area: Tensor
     aspect: Tensor
     one_channel: Tensor
+    quarter_turns: Tensor
+    stain_factors: Tensor
+    stain_shifts: Tensor
+    gamma: Tensor
 
 
 # How many numbers an image needs for each field of `_Uniforms`, in their order.
-_WIDTHS = (6, 1, 4, 4, 1, 2, CROP_TRIES, CROP_TRIES, 1)
+# A number depends on its place, so a new field goes last, where it changes no stored run.
+_WIDTHS = (6, 1, 4, 4, 1, 2, CROP_TRIES, CROP_TRIES, 1, 1, 3, 3, 1)
 
 
 def draw_parameters(view: View, sizes: Tensor, seeds: Tensor) -> ViewParameters:
@@ -110,10 +120,15 @@ def _parameters(view: View, sizes: Tensor, seeds: Tensor, uniforms: Tensor) -> V
     least_jitter = torch.cat([(1 - strength).clamp(min=0), torch.tensor([-view.hue])])
     most_jitter = torch.cat([1 + strength, torch.tensor([view.hue])])
     least_sigma, most_sigma = view.blur_sigma
+    stain_shift = _STAIN_SHIFT * view.stain
 
     return ViewParameters(
         view=view,
         box=_boxes(view, sizes, numbers),
+        quarter_turns=(4 * numbers.quarter_turns[:, 0]).long() * view.quarter_turns,
+        stain_factors=_between(1 - view.stain, 1 + view.stain, numbers.stain_factors),
+        stain_shifts=_between(-stain_shift, stain_shift, numbers.stain_shifts),
+        gamma=(1 + view.gamma) ** _between(-1, 1, numbers.gamma[:, 0]),
         flip=flip,
         vertical_flip=vertical_flip,
         angle=_between(-view.rotation, view.rotation, numbers.angle[:, 0]),

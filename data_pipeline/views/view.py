@@ -60,6 +60,15 @@ class View(Settings):
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     """How the crop is resized. Both are antialiased."""
 
+    quarter_turns: bool = False
+    """Turns the view by 0, 1, 2 or 3 right angles, each as often. Unlike `rotation`, it leaves no black corners."""
+    upright: bool = Field(False, exclude=True)
+    """Says that the method's task is to tell which way up the view is, so that `quarter_turns` are refused."""
+    stain: float = Field(0.0, ge=0, le=1)
+    """Multiplies each stain of an H&E slide by a factor within 1 ± this, and shifts it by up to a quarter of this."""
+    gamma: NonNegativeFloat = 0.0
+    """Raises every value to one power, which is between 1 / (1 + this) and 1 + this."""
+
     grid: int = Field(0, ge=0, le=64)
     """Cuts the view into grid × grid patches, so that a batch of it is [b, grid², channels, side, side]."""
     cell: Fraction | None = None
@@ -171,15 +180,19 @@ ASYMMETRIC = (
 )
 
 
+# Settings for the views, or a function that changes each view.
+Override = Mapping[str, Any] | Callable[[View], View]
+
+
 def each_draw(views: Sequence[View]) -> list[View]:
     """Each view `count` times over, which is the order of `Batch.views`."""
     return [view for view in views for _ in range(view.count)]
 
 
-def resolve_views(views: Sequence[View], image_size: int, *layers: Mapping[str, Any]) -> list[View]:
+def resolve_views(views: Sequence[View], image_size: int, *layers: Override) -> list[View]:
     """Names and sizes the views, and then applies each layer of overrides.
 
-    In a layer, a view's name leads to changes for that view. Any other key changes every view.
+    In a mapping, a view's name leads to changes for that view. Any other key changes every view.
     """
     resolved = [
         view.but(name=view.name or f"view{number}", size=view.size or image_size)
@@ -187,9 +200,10 @@ def resolve_views(views: Sequence[View], image_size: int, *layers: Mapping[str, 
     ]
     _check_names(resolved)
     for layer in layers:
-        resolved = _override(resolved, layer)
+        resolved = [layer(view) for view in resolved] if callable(layer) else _override(resolved, layer)
     resolved = [view.but(size=view.size or image_size) for view in resolved]  # An override may have cleared a size.
     _check_amounts(resolved)
+    _check_upright(resolved)
     return resolved
 
 
@@ -237,6 +251,14 @@ def _check_amounts(views: Sequence[View]) -> None:
         raise UserError(
             f"The views of one image have {pixels:,} pixels, and the limit is {_MOST_PIXELS:,}. "
             "Lower views.count or views.size."
+        )
+
+
+def _check_upright(views: Sequence[View]) -> None:
+    if any(view.upright and view.quarter_turns for view in views):
+        raise UserError(
+            "This method learns by telling which way up an image is, so it has nothing to learn from images that may "
+            "lie any way up, as --domain or views.quarter_turns says these do. Choose another --method."
         )
 
 

@@ -88,6 +88,8 @@ def describe_run(config: RunConfig, index: Index, total_steps: int, epoch_size: 
         f"model     {_describe_model(config)}",
         f"training  {_describe_training(config, index, total_steps, epoch_size, items)}",
     ]
+    if config.domain != "photo":
+        lines.append(f"views     {_describe_domain(config)}")
     return "\n".join(lines)
 
 
@@ -105,6 +107,24 @@ def _describe_data(config: RunConfig, index: Index) -> str:
     if index.other_files:
         text += f"; {index.other_files:,} other files passed over"
     return text
+
+
+def _describe_domain(config: RunConfig) -> str:
+    """Says what the views really do, since the method and the user's own settings may have overruled the domain."""
+
+    def any_view(*keys: str) -> bool:
+        return any(view["count"] and view[key] for view in config.views.values() for key in keys)
+
+    operations = {
+        "quarter turns": any_view("quarter_turns"),
+        "flips": any_view("flip", "vertical_flip"),
+        "stain jitter": any_view("stain"),
+        "gamma": any_view("gamma"),
+        "jitter": any_view("jitter"),
+        "greyscale": any_view("greyscale", "one_channel"),
+    }
+    used = [name for name, is_used in operations.items() if is_used]
+    return f"for {config.domain} images, with {', '.join(used) or 'no turns, flips or changes of colour'}"
 
 
 def _describe_model(config: RunConfig) -> str:

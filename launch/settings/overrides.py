@@ -39,11 +39,23 @@ def gather_overrides(options: Mapping[str, Any]) -> dict[str, Any]:
     assignments = _assignments(options.pop("set", ()))
     from_file = _read_file(file) if file else {}
     asked = merge(from_file, options, *assignments)
+    _refuse_other_domain(from_file, asked)
 
     workers = asked.get("workers")
     if isinstance(workers, str) and ":" in workers:
         asked["workers"], _, asked["most_workers"] = workers.partition(":")
     return asked
+
+
+def _refuse_other_domain(from_file: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
+    """A run's config.yaml lists every setting of its views, and those win over a domain."""
+    lists_all_views = "format_version" in from_file and from_file.get("views")
+    domain = from_file.get("domain", "photo")
+    if lists_all_views and asked.get("domain", domain) != domain:
+        raise UserError(
+            f"--domain {asked['domain']} would change nothing, since --config lists a run's views for the domain "
+            f"{domain}. Delete `views` from a copy of that file."
+        )
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

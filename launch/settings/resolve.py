@@ -36,6 +36,7 @@ from untaught.launch.settings.saved_run import (
     requested_changes,
 )
 from untaught.launch.settings.training_data import FindData, find_training_data, learns_from_labels
+from untaught.launch.settings.view_layers import default_layers
 
 
 class Resolved(NamedTuple):
@@ -105,7 +106,7 @@ def _resolve_resumed(folder: RunFolder, saved: RunConfig, asked: Mapping[str, An
     asked = keep_earlier_choices(saved, asked)
     has_checkpoint = bool(saved_steps(folder))
     index = folder.read_index() if has_checkpoint else find_data(saved)
-    config, dry_run = _freeze_and_try(as_defaults(saved), asked, index, load_init=not has_checkpoint)
+    config, dry_run = _freeze_and_try(as_defaults(saved), asked, index, load_init=not has_checkpoint, earlier=saved)
     _check_batch(config, dry_run)
     # The command changes nothing, but the built method may have other views than it had when the run started.
     refuse_changes(folder, changed_settings(saved, config))
@@ -123,18 +124,19 @@ def _resolve_from_run(asked: Mapping[str, Any], find_data: FindData) -> Resolved
         return index
 
     defaults, index = inherited_defaults(origin, asked, find_data_with_old_class_numbers)
-    config, dry_run = _freeze_and_try(defaults, asked, index, load_init=False)
+    config, dry_run = _freeze_and_try(defaults, asked, index, load_init=False, earlier=origin.config)
     _check_batch(config, dry_run)
     check_origin(origin, config, dry_run)
     return Resolved(config, index, dry_run)
 
 
 def _freeze_and_try(
-    defaults: Layer, asked: Mapping[str, Any], index: Index, load_init: bool
+    defaults: Layer, asked: Mapping[str, Any], index: Index, load_init: bool, earlier: RunConfig | None = None
 ) -> tuple[RunConfig, DryRunResult]:
     """Makes the config, and checks it with a dry run of the model.
 
     A run that has a checkpoint passes `load_init=False`, since the weights of its `--init` need not exist any more.
+    `earlier` is the run that the defaults come from.
     """
     config = freeze(defaults, asked)
     _check_against_data(config, index)
@@ -142,8 +144,9 @@ def _freeze_and_try(
         raise UserError("DALI is not installed here. Use --set loader=torch.")
     worker_counts(config)  # It raises if the workers cannot share the batch.
 
-    # The two layers stay apart here: the user's `views.blur` must win over a default's `views.view1.blur`.
-    dry_run = perform_dry_run(config, index, defaults.get("views", {}), asked.get("views", {}), init=load_init)
+    # The layers stay apart here: the user's `views.blur` must win over a default's `views.view1.blur`.
+    layers = default_layers(config, defaults, asked, index, earlier)
+    dry_run = perform_dry_run(config, index, *layers, asked.get("views", {}), init=load_init)
     return with_views(config, dry_run.views), dry_run
 
 
@@ -158,6 +161,8 @@ def _check_against_data(config: RunConfig, index: Index) -> None:
     takes_vectors = config.backbone.name == VECTOR_NETWORK
     if index.holds_vectors != takes_vectors and not is_plugin(config.backbone.name):
         raise UserError(f"Feature vectors need --backbone {VECTOR_NETWORK}, and images need any other.")
+    if index.holds_vectors and config.domain != "photo":
+        raise UserError(f"--domain {config.domain} changes the views of images, and these are feature vectors.")
     if config.channels != config.normalisation.channels:
         raise UserError(f"The run has {config.channels} channels, so normalisation.mean needs as many values.")
 

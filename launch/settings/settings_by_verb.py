@@ -17,7 +17,8 @@ _SPEED = {"device", "compile", "kernels", "gpu_decoding"}
 
 # To build a method and train it. Each set includes the one before.
 _IMAGES = {"data", "limit", "seed", "image_size", "channels", "normalisation", "shuffle", "loader", "cache_size"}
-_EXAMPLES = {*_IMAGES, "method", "backbone", "views", "batch_size", "label_fraction", "pairs", "rankings", "origin"}
+_VIEWS = {"views", "domain"}
+_EXAMPLES = {*_IMAGES, *_VIEWS, "method", "backbone", "batch_size", "label_fraction", "pairs", "rankings", "origin"}
 _TRAINING = {*_EXAMPLES, "optimizer", "epochs", "max_steps", "recipe_epochs", "norm_batch", "precision", "fast", "init"}
 
 # To use a trained encoder. Of a method or a backbone, it needs only the name of the code that builds it.
@@ -37,7 +38,7 @@ USES: dict[str, set[str]] = {
     "check-method": {*_TRAINING, "activation_checkpointing"},
     "doctor": {*_MACHINES, *_CLUSTER, "data", "out", "method.name", "zero"},
     "embed": {*_ENCODING, *_CLUSTER, "data", "out"},
-    "fit": {*FITTING_A_HEAD, *LAYOUT, "method", "epochs", "max_steps", "batch_size", "optimizer", "views"},
+    "fit": {*FITTING_A_HEAD, *LAYOUT, *_VIEWS, "method", "epochs", "max_steps", "batch_size", "optimizer"},
     "predict": {*_ENCODING, *_CLUSTER, "data", "out"} - {"encoder", "image_size"},  # A head suits one size.
     "search": {*_ENCODING, *_CLUSTER, "data", "like", "top", "out"},
     "report": {*_ENCODING, "data", "out"},

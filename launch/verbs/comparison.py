@@ -170,6 +170,7 @@ def compare(
     batch_size: options.BatchSize = None,
     lr: options.LearningRate = None,
     image_size: options.ImageSize = None,
+    domain: options.Domain = None,
     limit: options.Limit = None,
     workers: Annotated[int | None, Option("The number of processes for each trial.", "N", MACHINES)] = None,
     address: options.Address = None,

@@ -39,6 +39,7 @@ def preview(
     backbone: options.Backbone = None,
     teacher: options.Teacher = None,
     image_size: options.ImageSize = None,
+    domain: options.Domain = None,
     config: options.Config = None,
     set: options.Set = None,
     quiet: options.Quiet = False,

@@ -173,6 +173,7 @@ def evaluate(
     max_steps: options.MaxSteps = None,
     batch_size: options.BatchSize = None,
     lr: options.LearningRate = None,
+    domain: options.Domain = None,
     out: Annotated[
         str | Path | None, Option("Keep the trained network as a run in this folder.", "RUN", TRAINING)
     ] = None,

@@ -101,6 +101,7 @@ def fit(
     max_steps: options.MaxSteps = None,
     batch_size: options.BatchSize = None,
     lr: options.LearningRate = None,
+    domain: options.Domain = None,
     workers: options.Workers = None,
     address: options.Address = None,
     precision: Annotated[

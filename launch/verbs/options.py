@@ -49,6 +49,15 @@ Data = Annotated[
     ),
 ]
 Limit = Annotated[int | None, Option("Use a seeded subset of this many images.", "N", DATA)]
+Domain = Annotated[
+    str | None,
+    Option(
+        "The kind of images, which the augmentations are suited to: photo (the default), overhead, microscope, "
+        "histology or xray.",
+        "NAME",
+        DATA,
+    ),
+]
 Pairs = Annotated[str | Path | None, Option("A table of similar and dissimilar pairs of images.", "FILE", DATA)]
 Rankings = Annotated[str | Path | None, Option("A table of queries, items and their relevance.", "FILE", DATA)]
 

@@ -66,6 +66,7 @@ def pretrain(
     fast: Annotated[
         bool | None, Option("Save time with smaller crops and fewer tokens early in the run.", panel=TRAINING)
     ] = None,
+    domain: options.Domain = None,
     limit: options.Limit = None,
     pairs: options.Pairs = None,
     rankings: options.Rankings = None,
@@ -179,6 +180,7 @@ def plan(
     batch_size: options.BatchSize = None,
     lr: options.LearningRate = None,
     image_size: options.ImageSize = None,
+    domain: options.Domain = None,
     config: options.Config = None,
     set: options.Set = None,
 ) -> PlanResult:

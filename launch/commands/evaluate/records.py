@@ -22,7 +22,7 @@ from untaught.launch.tracking.client import ask_store
 
 # A score depends on these too. They are part of its setup where they differ from their defaults.
 _SETUP_SETTINGS = {"temperature", "epochs", "max_steps", "batch_size", "optimizer", "views", "limit", "seed"}
-_SETUP_SETTINGS |= {"label", "group", "task", "shots", "draws", "folds"}
+_SETUP_SETTINGS |= {"label", "group", "task", "shots", "draws", "folds", "domain"}
 _MOST_DIFFERENCES_IN_A_NAME = 3
 _LONGEST_VALUE_IN_A_NAME = 40
 

@@ -20,7 +20,7 @@ _SPLITTING = {"data", "label", "group", "task", "shots", "draws", "folds", "labe
 PROTOCOLS = {
     "knn": Protocol("classification:knn", {*SCORING, "k", "temperature", *_SPLITTING}),
     "linear": Protocol("classification:linear", {*SCORING, "epochs", *_SPLITTING}),
-    "finetune": Protocol("finetune:finetune", {*FINE_TUNING, "label_fraction", "group"}),
+    "finetune": Protocol("finetune:finetune", {*FINE_TUNING, "label_fraction", "group", "domain"}),
     "multilabel": Protocol("multilabel:multilabel", {*SCORING, "epochs"}),
     "detect": Protocol("detect:detect", FINE_TUNING),
     "segment": Protocol("segment:segment", FINE_TUNING),

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from untaught.data_pipeline.labels.targets import Task
+from untaught.data_pipeline.views.domains import DomainName
 from untaught.launch.guards.labelled_data import Labelling
 from untaught.launch.inference.runner import Inference
 
@@ -67,6 +68,9 @@ class Evaluation(Inference):
 
     views: dict[str, Any] = {}
     """Changes to the augmentations of a network's training."""
+
+    domain: DomainName = "photo"
+    """The kind of images, which those augmentations are suited to."""
 
     pairs: str | None = None
     """For retrieval, a table of the similar and dissimilar pairs in `test`."""

@@ -33,6 +33,7 @@ _PASSED_ON = {
     "batch_size",
     "optimizer",
     "views",
+    "domain",
     "loader",
     "seed",
     "limit",

@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from untaught.core.assembly.config import Precision
 from untaught.data_pipeline.base.errors import UserError
+from untaught.data_pipeline.views.domains import DomainName
 from untaught.launch.guards.labelled_data import Labelling
 from untaught.launch.inference.runner import Inference
 from untaught.launch.settings.settings_by_verb import FITTING_A_HEAD, unused_settings
@@ -27,6 +28,7 @@ class Fitting(Inference, Labelling):
     batch_size: PositiveInt | None = None
     optimizer: dict[str, Any] = {}
     views: dict[str, Any] = {}
+    domain: DomainName = "photo"
 
     @classmethod
     @override
