@@ -139,10 +139,12 @@ class ArgumentNamer:
 
         if isinstance(backbone, Encoder):
             raise UserError("A loaded encoder is more than a backbone. To train it further, pass it as init=.")
-        if isinstance(backbone, nn.Module) and self._resumes():
+        if self._resumes() and not self._arguments.get("init"):
+            # The name covers the code alone, and a class or a factory may load other weights with the same code.
+            holds = "has" if isinstance(backbone, nn.Module) else "may load"
             new_console().print(
                 f"Training has started in {self._arguments['out']} already, so it keeps its own weights. To start "
-                f"from those that your {label_of(backbone)} has now, choose another out=."
+                f"from those that your {label_of(backbone)} {holds} now, choose another out=."
             )
         return BACKBONES.name_of(backbone, self._scope)
 

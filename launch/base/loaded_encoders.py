@@ -4,6 +4,7 @@ The path always stands for the weights that the encoder has in memory now, which
 with.
 """
 
+import copy
 import hashlib
 import json
 import tempfile
@@ -21,6 +22,8 @@ from untaught.data_pipeline.storage.files import remove_folder
 from untaught.data_pipeline.storage.remote import is_remote
 
 COPIES = ".encoders"  # Hidden, since it is there before the folder is a run.
+# A key of a copy's description: where its weights come from, since that run may have learnt labels.
+SOURCE_RUN = "labelled_run"
 _FILE_NAME = "encoder.safetensors"
 
 
@@ -66,7 +69,7 @@ def temporary_file(encoder: Encoder) -> Iterator[str]:
     """A copy that lasts for the block."""
     with tempfile.TemporaryDirectory(prefix="untaught-") as folder:
         file = Path(folder, _FILE_NAME)
-        encoder.save(file)
+        _naming_its_run(encoder).save(file)
         yield str(file)
 
 
@@ -85,7 +88,7 @@ def kept_in(out: Path, encoder: Encoder, runs: Callable[[], list[RunFolder]]) ->
         return
     made_out = not out.exists()
     try:
-        _save_beside_others(encoder, file)
+        _save_beside_others(_naming_its_run(encoder), file)
         yield str(file)
     finally:
         if not any(digest in run.config.read_text() for run in runs()):
@@ -95,6 +98,15 @@ def kept_in(out: Path, encoder: Encoder, runs: Callable[[], list[RunFolder]]) ->
                     folder.parent.rmdir()
                     if made_out:
                         out.rmdir()
+
+
+def _naming_its_run(encoder: Encoder) -> Encoder:
+    """Changed weights have still learnt their run's labels, and a copy's path no longer leads to that run."""
+    if _run_around(encoder) is None:
+        return encoder
+    named = copy.copy(encoder)
+    named.about = {SOURCE_RUN: encoder.source, **encoder.about}
+    return named
 
 
 def _save_beside_others(encoder: Encoder, file: Path) -> None:

@@ -19,13 +19,16 @@ def takes_python_objects(verb: Callable[Arguments, Result]) -> Callable[Argument
 
     @wraps(verb)
     def with_names(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        # It imports PyTorch, which `--help` must not wait for.
+        # These import PyTorch, which `--help` must not wait for.
+        import torch
+
         from untaught.launch.base.argument_names import ArgumentNamer
 
         call = signature(verb).bind(*args, **kwargs)
         given = set(call.arguments)
         call.apply_defaults()
-        with ExitStack() as until_the_verb_returns:
+        # A verb may train, even where its caller has switched gradients off.
+        with torch.inference_mode(False), torch.enable_grad(), ExitStack() as until_the_verb_returns:
             namer = ArgumentNamer(verb.__name__, call.arguments, until_the_verb_returns)
             for key, value in namer.named_arguments().items():
                 if key in given or value is not call.arguments[key]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -16,11 +17,11 @@ from untaught.data_pipeline.index.class_names import class_key, describe_spellin
 from untaught.data_pipeline.index.index import NO_LABEL, Index
 from untaught.data_pipeline.survey.fingerprints import is_read_cheaply, repeated_items, shared_items
 from untaught.launch.base.display import counting, new_console
+from untaught.launch.base.loaded_encoders import SOURCE_RUN
 from untaught.launch.guards.learnt_images import refuse_learnt
 from untaught.launch.settings.saved_run import read_saved_config
 from untaught.launch.settings.training_data import learns_from_labels
 
-_SOURCE_RUN = "labelled_run"  # a key of an encoder's description
 _MOST_SHARED = 0.1  # A larger share of training images in a test set means the wrong set, and not a few strays.
 
 
@@ -89,10 +90,8 @@ def unlearnt_positions(encoders: Sequence[str], test: Index, console: Console, o
     """The positions of the images whose labels no encoder's own run learnt, as far as its data is on a local disk."""
     positions = torch.arange(len(test))
     for encoder in encoders:
-        file = find_encoder(encoder)
-        description = (read_description(file) if file else None) or {}
-        refuse_learnt(description, test, encoder)
-        learnt = _labelled_training_data(description.get(_SOURCE_RUN, encoder))
+        refuse_learnt(_description_of(encoder), test, encoder)
+        learnt = _labelled_training_data(original_of(encoder))
         if learnt:
             whose = "the encoder" if len(encoders) == 1 else encoder
             of = f"the labelled data that {whose} was trained on"
@@ -100,10 +99,20 @@ def unlearnt_positions(encoders: Sequence[str], test: Index, console: Console, o
     return positions
 
 
+def original_of(encoder: str) -> str:
+    """The encoder in a run's folder that this one was copied from, or else this one."""
+    return _description_of(encoder).get(SOURCE_RUN, encoder)
+
+
+def _description_of(encoder: str) -> dict[str, Any]:
+    file = find_encoder(encoder)
+    return (read_description(file) if file else None) or {}
+
+
 def remember_source_run(encoder: Encoder, source: str) -> None:
     """Lets a copy of the encoder, as in a fitted model, be checked against the labels that its run has learnt."""
     if _labelled_training_data(source):
-        encoder.about[_SOURCE_RUN] = canonical_source(source)
+        encoder.about[SOURCE_RUN] = canonical_source(source)
 
 
 def _labelled_training_data(encoder: str) -> Index | None:

@@ -125,6 +125,27 @@ def test_a_vit_instance_keeps_its_weights_under_a_method_that_initialises(images
     assert "keeps its own weights" in capsys.readouterr().err
 
 
+def test_resuming_says_that_a_factorys_weights_are_not_used(images, tmp_path, capsys):
+    def factory():
+        net = nn.Conv2d(3, 6, 3)
+        net.load_state_dict(torch.load(tmp_path / "weights.pt"))
+        return net
+
+    for resumes in (False, True):
+        torch.save(nn.Conv2d(3, 6, 3).state_dict(), tmp_path / "weights.pt")
+        start(images, tmp_path / "run", 0, backbone=factory)
+        assert ("keeps its own weights" in capsys.readouterr().err) == resumes
+
+
+@pytest.mark.parametrize("without_gradients", [torch.no_grad, torch.inference_mode])
+def test_a_verb_trains_where_its_caller_has_switched_gradients_off(images, tmp_path, without_gradients):
+    with without_gradients():
+        net = run_cell()["Net"]()
+        result = start(images, tmp_path / "run", 2, backbone=net)
+        assert not torch.is_grad_enabled()
+    assert not load_encoder(result, backbone=net).network.model.layers[0].weight.equal(net.layers[0].weight)
+
+
 @pytest.mark.parametrize(
     ("backbone", "message"),
     [

@@ -7,7 +7,7 @@ import pytest
 from support import QUICK, contents, train
 from torchvision.datasets import ImageFolder
 
-from untaught.core import UserError
+from untaught.core import UserError, load_encoder
 from untaught.core.formats.run_folder import RunFolder
 from untaught.data_pipeline.sources.discovery import open_index
 from untaught.data_pipeline.storage.json_lines import read_json_lines
@@ -69,6 +69,12 @@ def test_a_few_copies_are_left_out_and_counted(encoder, images, twins, tmp_path)
     assert evaluate("retrieval", encoder, test=test, **FAST)["shared_images"] == 1
 
 
+def changed_in_memory(run):
+    encoder = load_encoder(run)
+    next(encoder.parameters()).data += 0.01
+    return encoder
+
+
 def test_copies_are_found_in_any_kind_of_source(images, twins, tmp_path):
     pack(images / "rows", out=tmp_path / "packed", quiet=True)
     expected = [name.startswith("rows/") for name in open_index(images).names()]
@@ -79,6 +85,8 @@ def test_copies_are_found_in_any_kind_of_source(images, twins, tmp_path):
         evaluate("knn", run, train=ImageFolder(twins), test=twins, **FAST)
     with pytest.raises(UserError, match="also in the labelled data that the encoder was trained on"):
         evaluate("knn", run, train=twins, test=images, **FAST)
+    with pytest.raises(UserError, match="also in the labelled data that the encoder was trained on"):
+        evaluate("knn", changed_in_memory(run), train=twins, test=images, **FAST)
 
 
 def test_a_data_sets_root_serves_for_training_and_testing(images, twins, tmp_path, capsys):
@@ -169,6 +177,8 @@ def test_edited_pairs_and_added_images_reach_a_run_from_it(data, tmp_path, capsy
     train(data, run, "triplet", pairs=str(pairs), max_steps=1)
     with pytest.raises(UserError, match="was trained on"):
         evaluate("retrieval", run, test=data, pairs=pairs, **FAST)
+    with pytest.raises(UserError, match="was trained on"):
+        evaluate("retrieval", changed_in_memory(run), test=data, pairs=pairs, **FAST)
     write_pairs(80)
     shutil.copy(data / "rows/0.jpg", data / "rows/new.jpg")
     with pytest.raises(UserError, match="--pairs has changed"):

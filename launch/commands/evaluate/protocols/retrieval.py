@@ -29,7 +29,7 @@ from untaught.launch.commands.evaluate.labelled_sets import read_set
 from untaught.launch.commands.evaluate.results import Outcome, Scored
 from untaught.launch.commands.evaluate.settings import Evaluation
 from untaught.launch.guards.saved_inputs import file_fingerprint, recorded_inputs
-from untaught.launch.guards.scored_sets import refuse_one_class, unlearnt_positions, unseen, without_copies
+from untaught.launch.guards.scored_sets import original_of, refuse_one_class, unlearnt_positions, unseen, without_copies
 
 _USUAL_KS = (1, 5, 10)
 _MOST_PAIRS = 100_000  # For verification.
@@ -104,7 +104,7 @@ def _held_out_queries(encoders: list[str], test: Index, gallery: Index | None, c
 
 
 def _refuse_learnt_relations(encoder: str, file: str) -> None:
-    folder = run_of(encoder)
+    folder = run_of(original_of(encoder))
     learnt = recorded_inputs(folder) if folder else {}
     fingerprint = file_fingerprint(file)
     if fingerprint and fingerprint in (learnt.get("--pairs"), learnt.get("--rankings")):
