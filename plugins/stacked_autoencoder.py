@@ -45,6 +45,10 @@ class Stacked(Denoising):
             return len(self.stages)
         return int(clock.progress / share * len(self.stages))
 
+    def step_kind(self, clock: Clock) -> int:
+        """A lower stage's steps are cheaper."""
+        return self.phase(clock)
+
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         """The reconstruction error of the stage that is learning, or of the whole network."""
         k = self.phase(step)

@@ -215,10 +215,13 @@ class RunConfig(Layout):
     """The seed from which the weights, the order of the data and every augmentation are drawn."""
 
     epochs: PositiveFloat | None = None
-    """The run's length in passes over the data. Either this or `max_steps` is set."""
+    """The run's length in passes over the data. Either this or `max_steps` is set, unless `time` is."""
 
     max_steps: NonNegativeInt | None = None
     """The run's length in optimizer steps. 0 saves the untrained encoder."""
+
+    time: Duration | None = None
+    """The wall time that the run is fitted to. Its first start chooses `max_steps` from this, and saves it."""
 
     recipe_epochs: PositiveFloat
     """The length of run that warm-ups are stated for. In a shorter run they shrink in proportion."""
@@ -316,10 +319,19 @@ class RunConfig(Layout):
         return self.model_dump(mode="json", exclude=layout) | self.model_dump(mode="json", include=layout)
 
     def clock(self, epoch_size: int, index: int = 0) -> Clock:
-        """The run's clock at step `index`, where an epoch has `epoch_size` examples."""
-        total = math.ceil(self.epochs * epoch_size / self.batch_size) if self.epochs else self.max_steps
+        """The run's clock at step `index`, where an epoch has `epoch_size` examples.
+
+        While the length is open, the recipe's stands in for it, so that the model can be tried.
+        """
+        epochs = self.recipe_epochs if self.length_is_open else self.epochs
+        total = math.ceil(epochs * epoch_size / self.batch_size) if epochs else self.max_steps
         assert total is not None
         return Clock(index, total, self.batch_size, epoch_size, self.recipe_epochs)
+
+    @property
+    def length_is_open(self) -> bool:
+        """Whether the workers are yet to choose `max_steps` from `time`."""
+        return self.time is not None and self.epochs is None and self.max_steps is None
 
     @property
     def examples_per_worker(self) -> int:

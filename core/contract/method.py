@@ -4,7 +4,7 @@ An item is one image or vector of the data set, known by its position in the ind
 usually one item, but a pair or a list for some methods. b is the number of examples in a micro-batch.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -243,6 +243,13 @@ class Method(nn.Module):
 
     def refresh(self, step: Step, scan: Scan) -> None:
         """Rebuilds buffers, such as cluster labels, from a pass over the whole data set."""
+
+    def step_kind(self, clock: Clock) -> Hashable:
+        """Names the step's phase, in a method whose phases differ in cost. `--time` times a few steps of each.
+
+        It must depend on the clock alone, and a phase must begin the run or last a fixed share of it.
+        """
+        return None
 
     def order(self, epoch: int) -> Tensor:
         """The epoch's examples as index positions: [examples], or [examples, items]. Every epoch has as many."""

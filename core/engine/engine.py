@@ -237,10 +237,12 @@ class Engine:
     # Between steps.
 
     @torch.no_grad()
-    def refresh(self, clock: Clock, loader: Loader) -> None:
+    def refresh(self, clock: Clock, loader: Loader, new_scan: Callable[..., Scan] = Scan) -> None:
         """Runs `Method.refresh`, which may scan the data set, read whole parameters and reset layers."""
         seed = int(derive(self.config.seed, "refresh", clock.index))
-        scan = Scan(loader, self.world, self.config.examples_per_worker, self.method.data.image_size, seed, self.infer)
+        scan = new_scan(
+            loader, self.world, self.config.examples_per_worker, self.method.data.image_size, seed, self.infer
+        )
         step = self.passes.step(clock, _reset=self.reset_module, _read=self.read_parameter)
         with seeded(seed, device=self.world.device):
             self.method.refresh(step, scan)

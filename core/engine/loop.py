@@ -46,6 +46,7 @@ class Loop:
         self.first_items = order.flatten()[:_FIRST_ITEMS].clone()  # for monitors, since `order` can be costly
         self.engine = Engine(method, config, world)
         self.seconds_waited = 0.0  # for data, in all steps so far
+        self.refreshes = True  # False leaves out the method's `refresh`, so that steps can be timed alone.
 
     def steps(self) -> Generator[dict[str, Tensor], None, None]:
         """Trains, and yields each step's metrics once `clock` has moved past that step. Close it when done."""
@@ -78,7 +79,7 @@ class Loop:
         return replace(self.clock, index=step)
 
     def _refresh_due(self, step: int) -> bool:
-        return self.method.refresh_due(self.clock_at(step))
+        return self.refreshes and self.method.refresh_due(self.clock_at(step))
 
     def _refresh(self, step: int) -> None:
         began_at = time.perf_counter()

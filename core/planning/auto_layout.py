@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
-from untaught.core.assembly.config import RunConfig
+from untaught.core.assembly.config import RunConfig, seconds
 from untaught.core.hardware.machine import Hardware
 from untaught.core.planning.dry_run import DryRunResult
 from untaught.core.planning.memory_estimate import available_memory, needed_memory, pixel_memory, usable_memory
@@ -23,6 +23,7 @@ _AMPLE_NORM_BATCH = 64  # Activations are checkpointed to reach this span or the
 _EFFICIENT_MICRO_BATCH = 32  # Below this, a higher ZeRO stage is worth its traffic.
 _TINY_MICRO_BATCH = 8  # Below this, activation checkpointing is worth its second forward pass.
 _LONG_RUN = 1000  # steps, which repay a minute or two of compiling
+_LONG_TIME = 1200  # seconds, which do so too
 _WORTH_A_TRIAL = 1.25  # times a GPU's usable memory, since the estimate may be too high by that much
 _MOST_LOADER_THREADS = 16  # unless the user asks for more
 _GIB = 2**30
@@ -236,7 +237,11 @@ def _compiles(config: RunConfig, dry_run: DryRunResult) -> bool:
         raise UserError(f"compile=true does not work with {obstacle}.")
     if config.compile is not None:
         return config.compile
-    return not obstacle and config.device == "cuda" and config.clock(dry_run.epoch_size).total >= _LONG_RUN
+    if obstacle or config.device != "cuda":
+        return False
+    if config.time:  # Its steps are timed on the layout that is chosen here, and must resume on the same.
+        return seconds(config.time) >= _LONG_TIME
+    return config.clock(dry_run.epoch_size).total >= _LONG_RUN
 
 
 def why_nothing_fits(leanest: RunConfig, dry_run: DryRunResult, hardware: Hardware, started: bool) -> str:

@@ -24,12 +24,16 @@ from untaught.core.training.divergence import divergence, recovery_advice
 from untaught.core.training.monitor_runner import MonitorRunner
 from untaught.core.training.profiling import Profile
 from untaught.core.training.saver import Saver
+from untaught.core.training.time_estimate import lasting
+from untaught.core.training.time_trial import measure_costs
 from untaught.core.training.validation import StartingEncoder
 from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.index.index import Index
 from untaught.data_pipeline.loading.batch import Batch
 from untaught.data_pipeline.loading.loader import Loader
 from untaught.data_pipeline.storage.files import growing
+
+_PLANNED_SHARE = 0.975  # of the time that is left. Timings are a little off, and it is better to end early than late.
 
 
 class Trainer:
@@ -89,6 +93,28 @@ class Trainer:
     def batches(self) -> Generator[Sequence[Batch], None, None]:
         """Yields this worker's micro-batches for each step, without training on them. Close it when done."""
         return self.loop.batches()
+
+    def fit_length(self, deadline: float | None) -> None:
+        """Chooses and saves the `max_steps` with which `run` ends in time. Every worker must call it.
+
+        `deadline` is a `time.time()`. Without one, `run` has the whole of the config's `time`.
+        """
+        assert self.config.time
+        start = self.clock
+        whole = seconds(self.config.time)
+        costs = measure_costs(self.loop, self.config, self.folder)
+        left = whole if deadline is None else deadline - time.time()
+        own_choice = costs.steps_within(left * _PLANNED_SHARE, start), left, costs.seconds(lasting(start, 1))
+        steps, left, shortest_run = self.world.collect(own_choice)[0]  # All workers follow the first.
+        if not steps:
+            raise UserError(
+                f"--time {self.config.time} is too short: starting took {whole - left:.1f} s, and a run of one step "
+                f"takes {shortest_run:.1f} s more. Give more time, or a smaller backbone, image size or batch."
+            )
+        self.loop.clock = lasting(start, steps)
+        self.config = self.engine.config = self.config.but(max_steps=self.clock.total)
+        if self.world.rank == 0:
+            self.folder.write_config(self.config.as_saved())
 
     def run(self, stop_requested: Callable[[], bool] = lambda: False) -> None:
         """Trains to the end, or until any worker is asked to stop, and saves. Every worker must call it."""

@@ -81,16 +81,30 @@ def find_images(data: Sources, console: Console, with_labels: bool = True, split
     return index
 
 
-def describe_run(config: RunConfig, index: Index, total_steps: int, epoch_size: int, items: int) -> str:
+def describe_run(config: RunConfig, index: Index, epoch_size: int, items: int) -> str:
     """The lines that open a run. An epoch has `epoch_size` examples, each of `items` items of the data set."""
     lines = [
         f"data      {_describe_data(config, index)}",
         f"model     {_describe_model(config)}",
-        f"training  {_describe_training(config, index, total_steps, epoch_size, items)}",
+        f"training  {_describe_training(config, index, epoch_size, items)}",
     ]
+    if config.time and not config.length_is_open:
+        lines.append(f"time      that length was chosen earlier, for {config.time}")
     if config.domain != "photo":
         lines.append(f"views     {_describe_domain(config)}")
     return "\n".join(lines)
+
+
+def describe_chosen_length(config: RunConfig, epoch_size: int) -> str:
+    """The line that follows the opening ones, once the workers have fitted the run to its time."""
+    return f"time      {_describe_length(config, epoch_size)} fit into {config.time}"
+
+
+def _describe_length(config: RunConfig, epoch_size: int) -> str:
+    if config.length_is_open:
+        return f"{config.time} in steps"
+    steps = config.clock(epoch_size).total
+    return f"{steps:,} steps ({steps * config.batch_size / epoch_size:.4g} epochs)"
 
 
 def _describe_data(config: RunConfig, index: Index) -> str:
@@ -133,17 +147,16 @@ def _describe_model(config: RunConfig) -> str:
     return f"{config.method.name} on {config.backbone.name}{stem}, from {start}"
 
 
-def _describe_training(config: RunConfig, index: Index, total_steps: int, epoch_size: int, items: int) -> str:
+def _describe_training(config: RunConfig, index: Index, epoch_size: int, items: int) -> str:
     if items > 1:
         unit = f"examples of {items} items"
     elif index.holds_vectors:
         unit = "items"
     else:
         unit = "images"
-    epochs = total_steps * config.batch_size / epoch_size
     peak_rate = config.optimizer.peak_lr(config.batch_size)
     return (
-        f"{total_steps:,} steps ({epochs:.4g} epochs) of {config.batch_size} {unit}; "
+        f"{_describe_length(config, epoch_size)} of {config.batch_size} {unit}; "
         f"{config.optimizer.name}, peak rate {peak_rate:.3g}"
     )
 
@@ -164,7 +177,8 @@ def showing_progress(
     console: Console,
     folder: RunFolder,
     first: int,
-    total: int,
+    total: int | None,
+    learn_total: Callable[[], int],
     batch_size: int,
     before: Callable[[], None],
     after: Callable[[], None],
@@ -172,14 +186,19 @@ def showing_progress(
     """Follows `metrics.jsonl` from step `first` to `total`: as a bar, or in a log as a line for each record.
 
     It calls `before` and `after` around each batch of new records, so that their own lines come in the right order.
+    Without a `total`, it calls `learn_total` at the first record, and only then shows the bar.
     """
-    bar = new_bar(console, "", total, transient=False)
+    bar = None if total is None else new_bar(console, "", total, transient=False)
     tail = MetricsTail(folder, after_step=first)
 
     def show() -> None:
+        nonlocal bar, total
         records = tail.read()
         before()
         for record in records:
+            if total is None:
+                total = learn_total()
+                bar = new_bar(console, "", total, transient=False)
             if record.get("warning"):
                 _warn(console, record["warning"])
             step = record["step"]

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from untaught.launch.base.command_start import starting_command
 from untaught.launch.cli import summaries
 from untaught.launch.cli.command import Command, GroupWithPlainHelp, add_command
 from untaught.launch.cli.score_summary import of_evaluate
@@ -103,5 +104,6 @@ def build_app(arguments: Collection[str]) -> typer.Typer:
 
 def main() -> None:
     """The script `untaught`."""
-    app = build_app(sys.argv[1:])
-    app()
+    with starting_command():
+        app = build_app(sys.argv[1:])
+        app()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from pydantic import PositiveFloat, PositiveInt
 
-from untaught.core.assembly.config import RunConfig
+from untaught.core.assembly.config import RunConfig, seconds
 from untaught.core.formats.run_folder import MetricsTail, RunFolder
 from untaught.core.hardware.machine import Hardware
 from untaught.core.planning.auto_layout import fit_to_hardware
@@ -49,7 +49,11 @@ class Machines(Settings):
 
 
 def run_planning(asked: dict[str, Any], machines: Machines, measure: bool) -> dict[str, Any]:
-    """The layout that a run would get, with its memory, traffic and disk space. `measure` adds its time."""
+    """The layout that a run would get, with its memory, traffic and disk space.
+
+    `measure` adds its time. A run with a `time` is always measured, since its steps follow from the speed.
+    """
+    measure = measure or bool(asked.get("time") and asked.get("max_steps") is None)
     if machines.images and "data" in asked:
         raise UserError("plan counts the images of DATA. Give DATA or --images, not both.")
     with tempfile.TemporaryDirectory() as scratch_name:
@@ -73,9 +77,11 @@ def run_planning(asked: dict[str, Any], machines: Machines, measure: bool) -> di
         }
         if measure:
             rate = _rate_of_one_worker(config, index, asked, RunFolder(scratch / "trial"))
-            seconds = plan["steps"] * config.batch_size / (config.workers * rate)
+            step_seconds = config.batch_size / (config.workers * rate)
+            if config.time and config.length_is_open:
+                plan["steps"] = int(seconds(config.time) / step_seconds)
             plan["images_per_s"] = rate
-            plan["hours"] = seconds / 3600
+            plan["hours"] = plan["steps"] * step_seconds / 3600
         return plan
 
 
@@ -110,8 +116,8 @@ def _rate_of_one_worker(config: RunConfig, index: Index, asked: dict[str, Any], 
     settings = _measuring_settings(config, asked, batch_size)
     with_launcher(settings, lambda launcher, settings: Pretraining(folder, settings, launcher, True).run())
     records = MetricsTail(folder).read()
-    seconds = records[-1]["time"] - records[_WARMUP_STEPS - 1]["time"]
-    return _TIMED_STEPS * batch_size / seconds
+    elapsed = records[-1]["time"] - records[_WARMUP_STEPS - 1]["time"]
+    return _TIMED_STEPS * batch_size / elapsed
 
 
 def _measuring_settings(config: RunConfig, asked: dict[str, Any], batch_size: int) -> dict[str, Any]:

@@ -60,8 +60,8 @@ def open_origin(name: str) -> Origin:
 
 def inherited_defaults(origin: Origin, asked: Mapping[str, Any], find_data: FindData) -> tuple[Layer, Index]:
     """Every default of a run that starts from `origin`, in layers, and its data as that is now."""
-    # 1. The old run's settings.
-    defaults = as_defaults(origin.config)
+    # 1. The old run's settings. Of a time, it has only the steps that were chosen.
+    defaults = as_defaults(origin.config) | {"time": None}
 
     # 2. The usual settings of an optimizer other than the old run's.
     defaults = deep_merge(defaults, other_optimizer_settings(defaults, asked))
@@ -86,10 +86,10 @@ def check_origin(origin: Origin, config: RunConfig, dry_run: DryRunResult) -> No
     check_shapes_match(dry_run.shapes, origin.checkpoint)
     step = origin.first_step(config.batch_size)
     total = config.clock(dry_run.epoch_size).total
-    if step >= total:
+    if step >= total and not config.length_is_open:
         raise UserError(
             f"--from starts at step {step}, and this run ends at step {total}. "
-            "--epochs and --max-steps count from the start of the old run, so raise one."
+            "--epochs and --max-steps count from the start of the old run, so raise one, or give --time."
         )
 
 

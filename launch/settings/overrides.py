@@ -25,7 +25,7 @@ _TEXT_SETTINGS = (
     "val",
 )
 _TEXT_OR_NULL_SETTINGS = ("val_label", "val_group")  # YAML would read the pattern [a-z] as a list.
-_LENGTH_SETTINGS = ("epochs", "max_steps")
+_LENGTH_SETTINGS = ("epochs", "max_steps", "time")
 _RECIPE_FOLDER = Path(__file__).with_name("recipes")
 
 
@@ -60,26 +60,32 @@ def _refuse_other_domain(from_file: Mapping[str, Any], asked: Mapping[str, Any])
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Merges settings that are written as users write them. A later layer wins."""
-    return deep_merge(*map(normalise, layers))
+    merged = deep_merge(*map(normalise, layers))
+    if merged.get("time") is None:
+        merged.pop("time", None)  # It has done its work, and not every verb that takes a length knows it.
+    return merged
 
 
 def normalise(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Writes out the shorthands that people use, so that `deep_merge` alone can lay the result over other settings.
 
-    | Written               | Normalised                     |
-    |-----------------------|--------------------------------|
-    | `batch-size: 8`       | `batch_size: 8`                |
-    | `optimizer.lr: 1`     | `optimizer: {lr: 1}`           |
-    | `method: byol`        | `method: {name: byol}`         |
-    | `fast: true`          | `fast: {}`                     |
-    | `epochs: 5`           | `epochs: 5`, `max_steps: null` |
+    | Written           | Normalised                                   |
+    |-------------------|----------------------------------------------|
+    | `batch-size: 8`   | `batch_size: 8`                              |
+    | `optimizer.lr: 1` | `optimizer: {lr: 1}`                         |
+    | `method: byol`    | `method: {name: byol}`                       |
+    | `fast: true`      | `fast: {}`                                   |
+    | `epochs: 5`       | `epochs: 5`, `max_steps: null`, `time: null` |
     """
     entries = [_nest(key, _as_group(key, value)) for key, value in settings.items()]
     normalised = deep_merge(*entries)
 
     lengths = [key for key in _LENGTH_SETTINGS if normalised.get(key) is not None]
-    if len(lengths) > 1:
-        raise UserError("Give --epochs or --max-steps, not both.")
+    # A run's config.yaml holds the steps that were chosen beside their time.
+    is_timed_run = "format_version" in normalised and lengths == ["max_steps", "time"]
+    if len(lengths) > 1 and not is_timed_run:
+        first, second = (f"--{key.replace('_', '-')}" for key in lengths[:2])
+        raise UserError(f"Give {first} or {second}, not both.")
     if lengths:
         # A length in one unit also replaces an earlier layer's length in the other.
         return dict.fromkeys(_LENGTH_SETTINGS) | normalised

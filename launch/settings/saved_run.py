@@ -38,6 +38,8 @@ def keep_earlier_choices(saved: RunConfig, asked: Mapping[str, Any]) -> dict[str
     asked = dict(asked)
     if asked.get("precision") == "auto":
         asked["precision"] = saved.precision
+    if saved.time and asked.get("time") == saved.time and asked.get("max_steps") is None:
+        asked["max_steps"] = saved.max_steps
     if asked.get("origin") and saved.origin:
         folder, step = split_origin(asked["origin"])
         saved_folder, saved_step = split_origin(saved.origin)
@@ -69,6 +71,10 @@ def changed_settings(saved: RunConfig, config: RunConfig) -> list[str]:
     """A line for each setting that a run must keep, and in which `config` differs from the saved one."""
     before = freeze(as_defaults(saved), {}).but(views=saved.views).model_dump(mode="json")
     now = config.model_dump(mode="json", exclude={*LAYOUT, *OPERATIONAL})
+    if config.length_is_open:
+        del now["max_steps"]  # The user has not asked for it.
+        if saved.length_is_open:  # Nothing has come of the saved time, which may have been too short.
+            del now["time"]
     return list(_differences(before, now))
 
 

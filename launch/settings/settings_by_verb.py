@@ -33,7 +33,7 @@ FITTING_A_HEAD = {*_ENCODING, *_CLUSTER, "data", "out", "label", "group", "task"
 USES: dict[str, set[str]] = {
     "pretrain": _WHOLE_RUN,
     "compare": {*_WHOLE_RUN, "label", "group", "task", "shots", "draws", "folds"},
-    "plan": {*_TRAINING, *_MEMORY, *_SPEED, "workers", "keep_checkpoints", "keep_encoders"},
+    "plan": {*_TRAINING, *_MEMORY, *_SPEED, "time", "workers", "keep_checkpoints", "keep_encoders"},
     "preview": _EXAMPLES,
     "check-method": {*_TRAINING, "activation_checkpointing"},
     "doctor": {*_MACHINES, *_CLUSTER, "data", "out", "method.name", "zero"},

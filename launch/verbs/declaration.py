@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Annotated, Any, Concatenate, ForwardRef, NamedTuple, ParamSpec, TypeVar, get_args, get_origin
 
+from untaught.launch.base.command_start import starting_command
 from untaught.launch.base.errors import without_traceback_in_notebooks
 from untaught.launch.base.python_objects import takes_python_objects
 
@@ -54,7 +55,7 @@ def verb(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     @wraps(function)
     def public(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with without_traceback_in_notebooks():
+        with starting_command(), without_traceback_in_notebooks():
             return with_objects(*args, **kwargs)
 
     declared = _declared_in(inspect.signature(function))

@@ -112,6 +112,10 @@ Teacher = Annotated[
 
 Epochs = Annotated[float | None, Option("The length of training, in passes over the data.", "N", TRAINING)]
 MaxSteps = Annotated[int | None, Option("The length of training, in optimizer steps instead.", "N", TRAINING)]
+Time = Annotated[
+    str | None,
+    Option("The length of training, as the time that the whole command may take, such as 10m.", "TIME", TRAINING),
+]
 BatchSize = Annotated[int | None, Option("The images in one step, over all workers.", "N", TRAINING)]
 ImageSize = Annotated[int | None, Option("The side of the crops that the model sees.", "PIXELS", TRAINING)]
 # A recipe states its rate for a batch of 256 and scales it. A user who names a rate means that very rate.

@@ -32,6 +32,7 @@ class PretrainResult(TypedDict):
     encoder: str  # the file
     step: int
     bad_files: int
+    max_steps: NotRequired[int]  # the length that was chosen for `time`
     # A run of no steps has no metrics.
     epoch: NotRequired[float]
     loss: NotRequired[float | None]  # None if it was not finite

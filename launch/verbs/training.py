@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
+from untaught.launch.base.command_start import command_start
 from untaught.launch.verbs import options
 from untaught.launch.verbs.declaration import Asked, Option, verb, with_settings
 from untaught.launch.verbs.options import (
@@ -54,6 +55,7 @@ def pretrain(
     teacher: options.Teacher = None,
     epochs: options.Epochs = None,
     max_steps: options.MaxSteps = None,
+    time: options.Time = None,
     batch_size: options.BatchSize = None,
     lr: options.LearningRate = None,
     image_size: options.ImageSize = None,
@@ -74,7 +76,9 @@ def pretrain(
     zero: Annotated[int | None, Option("DeepSpeed's ZeRO stage, which shards the model.", "0|1|2|3", MACHINES)] = None,
     micro_batch: Annotated[int | None, Option("The images that a worker takes at a time.", "N", MACHINES)] = None,
     address: options.Address = None,
-    time_limit: Annotated[str | None, Option("Save and stop after this long, such as 4h.", "TIME", MACHINES)] = None,
+    time_limit: Annotated[
+        str | None, Option("Save and stop after this long, such as 4h, to resume later.", "TIME", MACHINES)
+    ] = None,
     detach: Annotated[
         bool, Option("Submit the run as a Ray job, and return at once.", panel=MACHINES, is_setting=False)
     ] = False,
@@ -144,8 +148,10 @@ def pretrain(
     from untaught.launch.commands.pretrain.supervisor import Pretraining
     from untaught.launch.launchers.dispatch import with_launcher
 
+    started_at = command_start()
+
     def train(launcher: "Launcher", asked: Asked) -> dict[str, Any]:
-        return Pretraining(RunFolder.at(out), asked, launcher, quiet).run()
+        return Pretraining(RunFolder.at(out), asked, launcher, quiet, started_at).run()
 
     return cast(PretrainResult, with_launcher(asked, train))
 
@@ -177,6 +183,7 @@ def plan(
     method: options.Method = None,
     backbone: options.Backbone = None,
     epochs: options.Epochs = None,
+    time: options.Time = None,
     batch_size: options.BatchSize = None,
     lr: options.LearningRate = None,
     image_size: options.ImageSize = None,

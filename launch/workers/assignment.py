@@ -20,6 +20,7 @@ class TrainingJob(Settings):
     parameters: int  # How many the model has, frozen ones included.
     needed_bytes: int  # The estimate of a worker's memory in the assignment's layout.
     fits: list[Fit]  # The layouts that a GPU tries for one step, the best first.
+    deadline: float | None = None  # The `time.time()` by which a run whose length is open is to have saved its end.
 
 
 class EmbeddingJob(Settings):

@@ -90,7 +90,10 @@ def _train(job: TrainingJob, folder: RunFolder, world: World, stop: threading.Ev
 
         try:
             checkpoint = None if job.step is None else open_checkpoint(folder, job.step)
-            Trainer(folder, config, index, world, checkpoint, flops).run(stop.is_set)
+            trainer = Trainer(folder, config, index, world, checkpoint, flops)
+            if config.length_is_open:
+                trainer.fit_length(job.deadline)
+            trainer.run(stop.is_set)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise OutOfMemory(needed_bytes, training=True) from error

@@ -12,7 +12,7 @@ STARTS = {r"\buntaught (?=[a-z-]+\b)(?!untaught)": "", r"-m stand_in ": "", r"de
 # A cluster's paths become local ones.
 PATHS = {r"^/(data|shared)/images$|^/data$": "images", r"^/(shared/runs|shared|runs)/|^s3://bucket/": "elsewhere/"}
 OF_A_CLUSTER = ("--address", "--workers", "--zero")
-OF_LENGTH = ("--epochs", "--max-steps", "--batch-size", "--seeds")
+OF_LENGTH = ("--epochs", "--max-steps", "--time", "--batch-size", "--seeds")
 TINY_VIT = ["--set=backbone.depth=1", "--set=backbone.embed_dim=32", "--set=backbone.num_heads=2"]
 PROTOCOLS_THAT_TRAIN = ("finetune", "detect", "segment")
 
@@ -59,10 +59,10 @@ def shrunk(arguments):
     if verb == "pretrain" and "--config" in words:
         words += ["--image-size=28", *(TINY_VIT if "mae-vit-h" in words else ["--backbone=convnet_tiny"])]
     if verb == "compare":
-        length = ["--time=1s"] if "--time" in words else ["--max-steps=2"]
-        words = [*without(words, "--time"), *length, "--backbone=convnet_tiny", "--batch-size=8", "--no-baselines"]
+        length = ["--time=1s"] if "--time" in arguments else ["--max-steps=2"]
+        words = [*words, *length, "--backbone=convnet_tiny", "--batch-size=8", "--no-baselines"]
     return words
 
 
 def shrunk_python(code):
-    return re.sub(r"epochs=\d+", "epochs=1", code)
+    return re.sub(r'epochs=\d+|\btime="\w+"', "epochs=1", code)

@@ -41,7 +41,7 @@ def check_settings(comparison: Comparison, shared: dict[str, Any]) -> None:
     """Raises for what is missing, and for what would have no effect. `shared` holds settings for every trial."""
     _check_labelled_sets(comparison)
     if shared.get("data"):
-        has_length = shared.get("epochs") or shared.get("max_steps")
+        has_length = shared.get("epochs") or shared.get("max_steps") or shared.get("time")
         if bool(comparison.time) == bool(has_length):
             raise UserError("Give every trial one budget: --epochs, --max-steps or --time.")
         return

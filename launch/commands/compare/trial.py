@@ -5,16 +5,15 @@ import signal
 import statistics
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from untaught.core.assembly.config import seconds
 from untaught.core.base.plugin_loading import receive_code
+from untaught.core.formats.checkpoint import saved_steps
 from untaught.core.formats.run_folder import MetricsTail, RunFolder
 from untaught.data_pipeline.sources.discovery import listed
 from untaught.data_pipeline.sources.python_datasets import datasets_to_ship, receive_datasets
-from untaught.data_pipeline.storage.files import remove_folder, write_text
+from untaught.data_pipeline.storage.files import write_text
 from untaught.launch.base.display import new_console
 from untaught.launch.base.errors import EXIT_STATUS
 from untaught.launch.base.processes import call_in_child
@@ -27,8 +26,6 @@ from untaught.launch.settings.overrides import merge
 from untaught.launch.workers.user_code import user_code_in
 
 _RESULT = "result.json"
-_CALIBRATION_STEPS = 12
-_WARM_UP_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -78,29 +75,16 @@ def _in_child(
 def _train_and_score(
     launcher: Launcher, asked: dict[str, Any], folder: RunFolder, benchmark: Benchmark, scored: dict[str, Any]
 ) -> Result:
-    if scored["time"] and "max_steps" not in asked and not folder.config.exists():
-        asked = {"compile": False, **asked}  # Otherwise the long run would compile, and the one that times it not.
-        step_seconds = _time_a_step(launcher, asked, folder)
-        asked["max_steps"] = max(round(seconds(scored["time"]) / step_seconds), 1)
-    Pretraining(folder, merge(asked), launcher, quiet=True).run()
+    # A trial with a checkpoint keeps its length, and the untrained baseline has its own.
+    if scored["time"] and "max_steps" not in asked and not saved_steps(folder):
+        asked = merge(asked, {"time": scored["time"]})
+    # Start-up does not count towards the time, or the first trial would pay for the caches that the others find warm.
+    Pretraining(folder, merge(asked), launcher, quiet=True, time_from=None).run()
     settings = scoring_settings(str(folder.path), asked, benchmark)
     scores = score_encoder(settings, benchmark, launcher, new_console(quiet=True), record_in_run=True)
     result = {**scores, **_costs(folder), "scored": scored}
     write_text(folder.path / _RESULT, json.dumps(result))
     return result
-
-
-def _time_a_step(launcher: Launcher, asked: dict[str, Any], folder: RunFolder) -> float:
-    """The seconds of a usual step, from a short run in a hidden folder beside the trial's."""
-    short_run = RunFolder(folder.path.with_name(f".{folder.path.name}"))
-    changes = {"max_steps": _CALIBRATION_STEPS, "log_every": 1, "tracking": "none", "monitors": []}
-    Pretraining(short_run, merge(asked, changes), launcher, quiet=True).run()
-    times = [step["time"] for step in MetricsTail(short_run).read()]
-    remove_folder(short_run.path)
-    durations = [later - earlier for earlier, later in pairwise(times[_WARM_UP_STEPS:])]
-    if "fast" in asked:  # Its steps are of several sizes, and all of them count.
-        return statistics.mean(durations)
-    return statistics.median(durations)
 
 
 def _costs(folder: RunFolder) -> dict[str, float]:

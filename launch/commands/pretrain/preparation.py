@@ -1,12 +1,13 @@
 """Gets a run ready for a start of its workers: fits it to the machines, and writes or rewinds its folder."""
 
 import threading
+import time
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rich.console import Console
 
-from untaught.core.assembly.config import LAYOUT, OPERATIONAL, RunConfig
+from untaught.core.assembly.config import LAYOUT, OPERATIONAL, RunConfig, seconds
 from untaught.core.formats.checkpoint import clear_after, first_intact, saved_steps
 from untaught.core.formats.run_folder import RunFolder
 from untaught.core.planning.auto_layout import Fitted, fit_to_hardware, why_nothing_fits, worker_counts
@@ -26,6 +27,7 @@ from untaught.launch.guards.data_changes import note_inputs
 from untaught.launch.guards.output_location import keep_out_of_data
 from untaught.launch.launchers.dispatch import require
 from untaught.launch.launchers.interface import Launcher, Offer
+from untaught.launch.launchers.ray_request import LOCAL
 from untaught.launch.launchers.requeues import refuse_endless_requeues
 from untaught.launch.settings.from_run import copy_origin
 from untaught.launch.settings.resolve import resolve
@@ -34,6 +36,10 @@ from untaught.launch.workers.assignment import Assignment, TrainingJob
 from untaught.launch.workers.failures import forget_failures
 from untaught.launch.workers.node_checks import Needs, sample_locations
 from untaught.launch.workers.user_code import user_code_in
+
+# What a command takes after its last save: to end its process, and for MLflow to take the last records and the encoder.
+_EXIT_SECONDS = 1
+_MLFLOW_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,11 @@ class Preparation:
         worker_counts: The numbers of workers that the settings allow.
     """
 
-    def __init__(self, folder: RunFolder, asked: dict[str, Any], launcher: Launcher, console: Console) -> None:
+    def __init__(
+        self, folder: RunFolder, asked: dict[str, Any], launcher: Launcher, console: Console, started_at: float | None
+    ) -> None:
+        """`started_at` is the `time.time()` that the run's `time` counts from. With None, it is for training alone."""
+        self._started_at = started_at
         self.folder = folder
         self.launcher = launcher
         self.saved = folder.read_config()
@@ -75,7 +85,11 @@ class Preparation:
             self._open_val(units, console)
 
         self.worker_counts = worker_counts(self.config)
-        self.total_steps = self.config.clock(self.dry_run.epoch_size).total
+
+    @property
+    def total_steps(self) -> int:
+        """The run's length. It is only a stand-in for as long as `config.length_is_open`."""
+        return self.config.clock(self.dry_run.epoch_size).total
 
     def _require_levels_fit(self, index: Index, units: UnitsCheck) -> None:
         """Raises if these images' values do not lie between the black and the white that the run uses."""
@@ -108,7 +122,7 @@ class Preparation:
 
         It may still have something to send to MLflow, so the settings that are free to change are saved.
         """
-        if not self.saved or self.total_steps not in saved_steps(self.folder):
+        if not self.saved or self.config.length_is_open or self.total_steps not in saved_steps(self.folder):
             return False
         self.folder.write_config(self.saved | self.config.model_dump(include=set(OPERATIONAL)))
         try:
@@ -119,7 +133,7 @@ class Preparation:
     def next_start(self, stop: threading.Event) -> Start:
         """Fits the run to the machines that there are now, and rewinds its folder to its newest checkpoint."""
         self.folder.stop_request.unlink(missing_ok=True)
-        offer = self.launcher.survey(self.config, self.worker_counts, self._needs(), stop)
+        offer = self._survey(stop)
         offer.require_every_node()
         fitted = self.fit_to(offer)
         config = fitted.config
@@ -137,8 +151,24 @@ class Preparation:
             parameters=self.dry_run.trainable + self.dry_run.frozen,
             needed_bytes=needed_memory(config, self.dry_run),
             fits=fitted.to_try,
+            deadline=self._deadline(),
         )
         return Start(offer, config, self._assignment(job, config))
+
+    def _survey(self, stop: threading.Event) -> Offer:
+        """The wait for room on a cluster does not count towards the run's `time`."""
+        asked_at = time.time()
+        offer = self.launcher.survey(self.config, self.worker_counts, self._needs(), stop)
+        if self._started_at is not None and self.config.address not in (None, LOCAL):
+            self._started_at += time.time() - asked_at
+        return offer
+
+    def _deadline(self) -> float | None:
+        """When the workers must be done, for the command to end within its `time`."""
+        if self._started_at is None or not self.config.time:
+            return None
+        afterwards = _EXIT_SECONDS + (_MLFLOW_SECONDS if self.config.tracking == "mlflow" else 0)
+        return self._started_at + seconds(self.config.time) - afterwards
 
     def fit_to(self, offer: Offer) -> Fitted:
         """Chooses a layout that needs less than any that has run out of memory, even before a requeue."""
@@ -157,6 +187,12 @@ class Preparation:
         if self.saved and self.folder.in_use.exists():
             self.config = self.config.but(norm_batch=self.saved["norm_batch"])
             self.worker_counts = worker_counts(self.config)
+        self.keep_chosen_length()
+
+    def keep_chosen_length(self) -> None:
+        """Takes over the `max_steps` that the workers have chosen for the run's `time`, if they have yet."""
+        if self.config.length_is_open:
+            self.config = self.config.but(max_steps=(self.folder.read_config() or {}).get("max_steps"))
 
     def _needs(self) -> Needs:
         config = self.config
@@ -183,6 +219,8 @@ class Preparation:
             may_change = fitted.device == "cuda" and fitted.norm_batch and not self.config.norm_batch
             if has_changed or may_change:
                 self.folder.tracking.unlink(missing_ok=True)  # MLflow refuses changed parameters, so it gets a new run.
+        if fitted.length_is_open:  # An earlier start may have failed, and sent its settings without a length.
+            self.folder.tracking.unlink(missing_ok=True)
         self.folder.write_config(settings)
         self.saved = settings
 

@@ -42,12 +42,13 @@ def train_to_the_end(
         if start.config.device == "cuda" and torch.cuda.is_initialized():  # The worker may have been this process.
             release_device_memory()
 
-        if saved_steps(run.folder)[:1] == [run.total_steps]:
+        has_length = not run.config.length_is_open
+        if has_length and saved_steps(run.folder)[:1] == [run.total_steps]:
             return
         if stop.is_set() or not run.launcher.restarts:
+            of_total = f" of {run.total_steps}" if has_length else ""
             raise RunStopped(
-                f"Saved and stopped at step {_newest_step(run.folder)} of {run.total_steps}. "
-                "Repeat the command to resume."
+                f"Saved and stopped at step {_newest_step(run.folder)}{of_total}. Repeat the command to resume."
             )
         start = run.next_start(stop)
 

@@ -17,7 +17,13 @@ from untaught.core.formats.run_folder import MetricsTail, RunFolder
 from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.storage.json_lines import read_json_lines
 from untaught.data_pipeline.storage.lock import exclusively
-from untaught.launch.base.display import describe_fast, describe_run, new_console, showing_progress
+from untaught.launch.base.display import (
+    describe_chosen_length,
+    describe_fast,
+    describe_run,
+    new_console,
+    showing_progress,
+)
 from untaught.launch.commands.pretrain.layout_lines import LayoutLines, describe_idle_gpus
 from untaught.launch.commands.pretrain.preparation import Preparation, Start
 from untaught.launch.commands.pretrain.profile_advice import format_profile, read_profile
@@ -35,14 +41,17 @@ from untaught.launch.workers.stopping import catching_signals, relaying_stop
 class Pretraining:
     """Trains or resumes the run in a folder. Making one resolves the settings, and `run` does the rest."""
 
-    def __init__(self, folder: RunFolder, asked: dict[str, Any], launcher: Launcher, quiet: bool) -> None:
+    def __init__(
+        self, folder: RunFolder, asked: dict[str, Any], launcher: Launcher, quiet: bool, time_from: float | None = None
+    ) -> None:
+        """`time_from` is the `time.time()` that the run's `time` counts from. With None, it is for training alone."""
         self._started_at = time.monotonic()
         self._folder = folder
         self._asked = asked
         self._launcher = launcher
         self._console = new_console(quiet)
         self._profile: dict[str, Any] | None = None
-        self._run = Preparation(folder, asked, launcher, self._console)
+        self._run = Preparation(folder, asked, launcher, self._console, time_from)
         if self._run.config.tracking == "mlflow":
             require("mlflow", "Use --set tracking=none.")
 
@@ -86,7 +95,7 @@ class Pretraining:
     def _describe_run(self) -> None:
         run = self._run
         dry_run = run.dry_run
-        self._console.print(describe_run(run.config, run.index, run.total_steps, dry_run.epoch_size, dry_run.items))
+        self._console.print(describe_run(run.config, run.index, dry_run.epoch_size, dry_run.items))
         if run.config.fast:
             self._console.print(describe_fast(run.config.fast, dry_run.shortcuts))
 
@@ -112,7 +121,8 @@ class Pretraining:
                 self._console,
                 folder,
                 first_step,
-                run.total_steps,
+                None if run.config.length_is_open else run.total_steps,
+                self._learn_length,
                 items_per_step,
                 layout_lines.poll,
                 self._show_profile,
@@ -120,6 +130,13 @@ class Pretraining:
                 self._launcher.run(start.assignment, run.worker_counts, stop)
         finally:
             run.keep_what_workers_settled()
+
+    def _learn_length(self) -> int:
+        """Shows and returns the length that the workers have chosen."""
+        run = self._run
+        run.keep_chosen_length()
+        self._console.print(describe_chosen_length(run.config, run.dry_run.epoch_size))
+        return run.total_steps
 
     def _awaits_profile(self) -> bool:
         return self._run.config.profile and not self._profile
@@ -146,6 +163,8 @@ class Pretraining:
         records = MetricsTail(folder).read()
         last_record = records[-1] if records else {"step": self._run.total_steps}
         result = {"run": str(folder.path), "encoder": str(folder.encoder), **last_record, "bad_files": bad_files}
+        if self._run.config.time:
+            result["max_steps"] = self._run.total_steps
         if self._run.config.val:
             result["val"] = report_outcome(folder, self._run.config, self._run.total_steps, self._console)
         if self._run.config.profile:

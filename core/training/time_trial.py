@@ -1,0 +1,219 @@
+"""The measurements of `--time`: a few real steps and passes, on the run's own model and loader, which are then undone.
+
+All workers take part, and all take the same branches.
+"""
+
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from untaught.core.assembly.config import RunConfig, seconds
+from untaught.core.assembly.fast_schedule import Effort
+from untaught.core.base.clock import Clock
+from untaught.core.contract.method import Method
+from untaught.core.contract.scan import Embed, Scan
+from untaught.core.engine.checkpoint_state import own_pieces
+from untaught.core.engine.loop import Loop
+from untaught.core.formats.run_folder import RunFolder
+from untaught.core.training.monitor_inputs import MonitorInputs
+from untaught.core.training.monitor_runner import LOOK_EVERY, _val_interval
+from untaught.core.training.rollback import rolled_back
+from untaught.core.training.time_estimate import Costs, Pass, lasting, looks, sample_steps
+from untaught.data_pipeline.index.files import load_index
+from untaught.data_pipeline.storage.remote import is_remote
+from untaught.data_pipeline.views.view import View
+
+_TIMED_SHARE = 0.015  # of the run's time goes into timing steps, unless a single step of each kind takes longer
+_MOST_TIMED_SECONDS = 60
+_MOST_TIMED_STEPS = 1000  # of one kind
+_SETTLING_SHARE = 0.25  # of the timing is not counted, since it uses up the batches that were loaded during the warm-up
+_LONG_RUN = 1_000_000  # steps. A run of this length has every kind of step, and many of each.
+_SMALLEST_SAMPLE = 64  # items. A pass is timed on as many as one step has, or else on this many.
+
+# A small write would only reach a cache, so the speed of saving is assumed: in bytes a second, for each worker.
+_DISK_SPEED = 200e6
+_REMOTE_SPEED = 40e6
+
+
+class StepKind(NamedTuple):
+    """All that a step's cost depends on."""
+
+    of_method: Hashable
+    effort: Effort
+    from_memory: bool  # whether its images have been decoded by an earlier step
+
+
+def measure_costs(loop: Loop, config: RunConfig, folder: RunFolder) -> Costs:
+    """Times each kind of step and pass that the run has, and leaves `loop` as it was. It is a collective."""
+    trial = _Trial(loop, config, folder)
+    with _undone(loop):
+        step_seconds = trial.time_steps()
+        # The workers' timings differ, and all must agree on whether the run has a refresh.
+        most_steps = loop.world.collect(math.ceil(trial.whole_seconds / min(step_seconds.values())))[0]
+        passes = {**trial.time_monitors(), **trial.time_refresh(most_steps), **trial.estimate_save()}
+    return Costs(trial.kind_of_step, step_seconds, passes)
+
+
+@contextmanager
+def _undone(loop: Loop) -> Iterator[None]:
+    """Within it the loop trains without refreshes, which are timed apart."""
+    before = loop.clock, loop.seconds_waited
+    loop.refreshes = False
+    with rolled_back(loop.engine):
+        yield
+    loop.refreshes = True
+    loop.clock, loop.seconds_waited = before
+
+
+class _Trial:
+    """Takes the measurements, and changes the loop's state as it does so."""
+
+    def __init__(self, loop: Loop, config: RunConfig, folder: RunFolder) -> None:
+        assert config.time
+        self._loop = loop
+        self._config = config
+        self._folder = folder
+        self._start = loop.clock
+        self._now = loop.engine.passes.stopwatch.now  # It waits for the GPU.
+        self.whole_seconds = seconds(config.time)
+        self._timed_seconds = min(_TIMED_SHARE * self.whole_seconds, _MOST_TIMED_SECONDS)
+        self._items_per_step = config.batch_size * loop.items_per_example
+        self._sample_size = max(self._items_per_step, _SMALLEST_SAMPLE)
+        self._keeps_images = loop.loader.resident is not None
+
+    def kind_of_step(self, clock: Clock) -> StepKind:
+        """The kind of the step that `clock` stands before."""
+        loop = self._loop
+        # Each worker keeps its own images, so together they decode every image once for each worker.
+        has_seen_all = clock.epoch - self._start.epoch >= loop.world.size
+        from_memory = self._keeps_images and has_seen_all
+        return StepKind(loop.method.step_kind(clock), loop.engine.passes.effort(clock), from_memory)
+
+    def time_steps(self) -> dict[Hashable, float]:
+        """The seconds of one step of each kind."""
+        first_of_kind: dict[StepKind, Clock] = {}
+        for clock in sample_steps(replace(self._start, index=0, total=_LONG_RUN)):
+            first_of_kind.setdefault(self.kind_of_step(clock)._replace(from_memory=False), clock)
+
+        seconds_each = self._timed_seconds / len(first_of_kind) / (2 if self._keeps_images else 1)
+        step_seconds: dict[Hashable, float] = {}
+        for kind, clock in first_of_kind.items():
+            step_seconds[kind] = self._time_steps_from(clock, seconds_each, clock.index + _MOST_TIMED_STEPS)
+            if self._keeps_images:  # The same steps again find their images in memory.
+                last_step = self._loop.clock.index
+                step_seconds[kind._replace(from_memory=True)] = self._time_steps_from(clock, seconds_each, last_step)
+        return step_seconds
+
+    def _time_steps_from(self, clock: Clock, duration: float, last_step: int) -> float:
+        """Trains for `duration` after a first step, but not past `last_step`. Returns the mean time of a step."""
+        loop = self._loop
+        loop.clock = clock
+        with closing(loop.steps()) as steps:
+
+            def train_for(share: float, until_step: float) -> int:
+                """The number of steps that it took. The host runs ahead of a GPU here, as it does in the run."""
+                first_step = loop.clock.index
+                ends_at = time.perf_counter() + share * duration
+                while True:
+                    next(steps)
+                    if any(loop.world.any(time.perf_counter() >= ends_at or loop.clock.index >= until_step)):
+                        return loop.clock.index - first_step
+
+            next(steps)  # It starts the loader, compiles, and allocates memory.
+            began_at = self._now()
+            taken = train_for(_SETTLING_SHARE, (clock.index + last_step) / 2)
+            elapsed = self._now() - began_at
+            (is_spent,) = loop.world.any(elapsed >= duration or loop.clock.index >= last_step)
+            if not is_spent:
+                began_at = self._now()
+                taken = train_for(1 - elapsed / duration, last_step)
+                elapsed = self._now() - began_at
+        return elapsed / taken
+
+    def time_monitors(self) -> dict[str, Pass]:
+        """The monitors' looks at the model, and the passes over `--val`."""
+        config = self._config
+        inputs = MonitorInputs(self._loop, config)
+        passes = {}
+        if config.monitors != [] or config.val:
+            passes["look"] = Pass(self._time(inputs.sample_features), partial(looks, interval=LOOK_EVERY))
+        if config.val:
+            index = load_index(self._folder.val_index.open("rb"))
+            sample = index.select(torch.arange(min(len(index), self._sample_size)))
+            whole_pass = self._time(partial(inputs.val_features, sample)) * len(index) / len(sample)
+            interval = config.val_every or _val_interval(index, self._items_per_step)
+            passes["val"] = Pass(whole_pass, partial(looks, interval=interval))
+            passes["val at the start"] = Pass(whole_pass, _once)
+        return passes
+
+    def time_refresh(self, most_steps: int) -> dict[str, Pass]:
+        """The method's `refresh`, if so many steps have one. It runs whole, but its scans read only a sample."""
+        loop = self._loop
+        method = loop.method
+        if type(method).refresh_due is Method.refresh_due:
+            return {}
+
+        def refreshes(start: Clock) -> Iterator[Clock]:
+            return filter(method.refresh_due, (replace(start, index=step) for step in range(start.index, start.total)))
+
+        first_due = next(refreshes(lasting(self._start, most_steps)), None)
+        if first_due is None:
+            return {}
+        skipped: list[float] = []
+        new_scan = partial(_SampledScan, _sample_size=self._sample_size, _now=self._now, _skipped_seconds=skipped)
+        spent = self._time(partial(loop.engine.refresh, first_due, loop.loader, new_scan))
+        return {"refresh": Pass(spent + sum(skipped), lambda start: sum(1 for _ in refreshes(start)))}
+
+    def estimate_save(self) -> dict[str, Pass]:
+        """The last checkpoint and the encoder. Earlier ones are written while training goes on."""
+        loop = self._loop
+        checkpoint = sum(piece.values.nbytes for piece in own_pieces(loop.engine))
+        shapes = [loop.engine.sharding.shape(parameter) for parameter in loop.method.encoder().parameters()]
+        encoder = sum(math.prod(shape) for shape in shapes) * torch.float32.itemsize
+        speed = _REMOTE_SPEED if is_remote(self._folder.path) else _DISK_SPEED
+        return {"save": Pass((checkpoint + 2 * encoder) / speed, _once)}  # The encoder is read back, and then written.
+
+    def _time(self, work: Callable[[], object]) -> float:
+        began_at = self._now()
+        work()
+        return self._now() - began_at
+
+
+def _once(start: Clock) -> int:
+    return 1
+
+
+@dataclass(frozen=True)
+class _SampledScan(Scan):
+    """Embeds a sample, repeats the result to the full size, and notes how much longer the whole scan would take."""
+
+    _sample_size: int
+    _now: Callable[[], float]
+    _skipped_seconds: list[float]
+
+    def __call__(
+        self,
+        embed: Embed,
+        view: View | None = None,
+        limit: int | None = None,
+        then: Callable[[Tensor], Tensor] = lambda x: x,
+    ) -> tuple[Tensor, Tensor]:
+        world = self._world
+        items = self._sample(limit)
+        sample_size = min(len(items), self._sample_size)
+        began_at = self._now()
+        _, sampled = super().__call__(embed, view, sample_size, then)
+        self._skipped_seconds.append((self._now() - began_at) * (len(items) / sample_size - 1))
+
+        positions = items[world.rank :: world.size].to(world.device)
+        embeddings = sampled[torch.arange(len(positions)) % len(sampled)]
+        if embeddings.is_floating_point():  # Clustering needs points that differ.
+            embeddings *= 1 + torch.rand_like(embeddings) / 10
+        return positions, embeddings
