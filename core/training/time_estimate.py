@@ -18,7 +18,7 @@ class Pass(NamedTuple):
     """A kind of work between steps, such as a pass over `--val` or a save."""
 
     seconds: float  # for one
-    count: Callable[[Clock], float]  # from a run's start to how many it has; never fewer in a longer run
+    times: Callable[[Clock], float]  # from a run's start to how often it happens; never less in a longer run
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Costs:
     def seconds(self, start: Clock) -> float:
         """The time from `start` to the end of its run, which needs at least one step. It grows with the length."""
         mean_step = fmean(self.step_seconds[self.kind_of_step(clock)] for clock in sample_steps(start))
-        in_passes = sum(work.seconds * work.count(start) for work in self.passes.values())
+        in_passes = sum(work.seconds * work.times(start) for work in self.passes.values())
         return (start.total - start.index) * mean_step + in_passes
 
     def steps_within(self, seconds: float, start: Clock) -> int:
