@@ -4,6 +4,7 @@ b is the number of examples, L that of an image's patches, C that of the context
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -53,7 +54,8 @@ class IJEPA(Method):
     def __init__(self, config: Config, backbone: Backbones, data: Data) -> None:
         super().__init__(config, backbone, data)
         # The paper's ViT has no class token. Pretrained weights keep theirs, and the loss does not use it.
-        self.backbone = backbone(vit=True, class_token=backbone.pretrained, global_pool="avg", fc_norm=False)
+        norm_before_pooling: dict[str, Any] = {"fc_norm": False, "use_fc_norm": False}  # timm has two names for it
+        self.backbone = backbone(vit=True, class_token=backbone.pretrained, global_pool="avg", **norm_before_pooling)
         self.backbone.fix_positions()
         self.teacher = Teacher(self.backbone, config.momentum, final_momentum=1.0, linear=True)
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
@@ -32,6 +33,11 @@ def is_plain_vit(kind: type) -> bool:
     timm builds the ViTs with rotary positions, DINOv3's among them, as `Eva`.
     """
     return issubclass(kind, VisionTransformer | Eva)
+
+
+def pooling_of_authors(name: str) -> dict[str, str]:
+    """The arguments with which a timm model pools as its authors do. For DINOv3's ViTs, timm averages the patches."""
+    return {"global_pool": "token"} if re.search(r"\bvit_\w+_dinov3", name) else {}
 
 
 def is_plugin(name: str) -> bool:

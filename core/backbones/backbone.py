@@ -16,7 +16,7 @@ from timm.models import Eva
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from untaught.core.backbones.architectures import create, examine, is_plain_vit, is_plugin
+from untaught.core.backbones.architectures import create, examine, is_plain_vit, is_plugin, pooling_of_authors
 from untaught.core.backbones.multicrop import join_by_size
 from untaught.core.backbones.timm_additions import TINY, adapt
 from untaught.core.base.trust import is_object_name
@@ -39,6 +39,7 @@ class BackboneSettings(Settings):
 
     name: str
     small_stem: bool = False  # The first layers keep the resolution, for small images.
+    authors_pooling: bool = False  # Pools as the model's authors do, where timm differs. Every new run sets it.
 
 
 class Stage(NamedTuple):
@@ -103,9 +104,9 @@ class Backbone(nn.Module):
     def download(name: str) -> "Backbone":
         """A timm model with its pretrained weights."""
         accepted = examine(name).arguments
-        arguments = {key: value for key, value in ANY_SIZE.items() if key in accepted}
+        arguments = {key: value for key, value in (ANY_SIZE | pooling_of_authors(name)).items() if key in accepted}
         try:
-            return Backbone(BackboneSettings(name=name), arguments, pretrained=True)
+            return Backbone(BackboneSettings(name=name, authors_pooling=True), arguments, pretrained=True)
         except OSError as error:
             raise UserError(f"Cannot download the weights of {name}: {error}") from None
 
@@ -346,7 +347,8 @@ class Backbones:
         if channels != 3 and "in_chans" not in accepted and not is_object_name(name):
             raise UserError(f"This run feeds {name} with {channels} channels, so it must take an argument `in_chans`.")
 
-        wanted = {"in_chans": channels, "img_size": image_size, **ANY_SIZE, **wishes}
+        pooling = pooling_of_authors(name) if self.settings.authors_pooling else {}
+        wanted = {"in_chans": channels, "img_size": image_size, **ANY_SIZE, **pooling, **wishes}
         is_transformer = "img_size" in accepted
         if is_transformer:
             wanted["drop_path_rate"] = drop_path

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from timm.layers import DropPath
+from timm.models.eva import EvaBlock
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -187,8 +188,8 @@ def _broadcastable(factors: Tensor, x: Tensor) -> Tensor:
 
 
 def _can_skip_rows(block: Any) -> bool:
-    """Whether this is timm's plain ViT block, whose forward pass `_skipping_forward` repeats, at a high enough rate."""
-    if type(block) is not Block:
+    """Whether this is a ViT block whose forward pass is repeated below, at a high enough rate."""
+    if type(block) not in (Block, EvaBlock):
         return False
     mixes_rows = any(isinstance(layer, _BatchNorm | GroupedBatchNorm) for layer in block.modules())
     return not mixes_rows and _drops_enough(block.drop_path1) and _drops_enough(block.drop_path2)
@@ -202,7 +203,7 @@ def _drops_enough(layer: nn.Module) -> bool:
 def _make_skip_rows(block: Any) -> None:
     block.drop_path1.skips = True
     block.drop_path2.skips = True
-    block.forward = partial(_skipping_forward, block)
+    block.forward = partial(_skipping_forward if type(block) is Block else _skipping_rotary_forward, block)
 
 
 def _skipping_forward(block: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -211,3 +212,18 @@ def _skipping_forward(block: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tenso
         return Block.forward(block, x, *args, **kwargs)
     x = block.drop_path1.add_branch(x, lambda kept: block.ls1(block.attn(block.norm1(kept))))
     return block.drop_path2.add_branch(x, lambda kept: block.ls2(block.mlp(block.norm2(kept))))
+
+
+def _skipping_rotary_forward(block: Any, x: Tensor, rope: Tensor | None = None, **kwargs: Any) -> Tensor:
+    # Where tokens were dropped, the rotations [rows, heads, kept, angles] have a value for each row, as a mask may.
+    differs_by_row = (rope is not None and rope.ndim == 4) or kwargs.get("attn_mask") is not None
+    if differs_by_row or not block.drop_path1.training:
+        return EvaBlock.forward(block, x, rope, **kwargs)
+    x = block.drop_path1.add_branch(
+        x, lambda kept: _scaled(block.attn(block.norm1(kept), rope, **kwargs), block.gamma_1)
+    )
+    return block.drop_path2.add_branch(x, lambda kept: _scaled(block.mlp(block.norm2(kept)), block.gamma_2))
+
+
+def _scaled(x: Tensor, layer_scale: Tensor | None) -> Tensor:
+    return x if layer_scale is None else layer_scale * x

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 from timm.models.resnet import ResNet
-from timm.models.vision_transformer import VisionTransformer
 
 from untaught.core.assembly.config import RunConfig
-from untaught.core.backbones.architectures import examine, passed_instance
+from untaught.core.backbones.architectures import examine, is_plain_vit, passed_instance
 from untaught.core.backbones.backbone import ANY_SIZE, Backbones, BackboneSettings
 from untaught.core.backbones.pretrained import Pretrained
 from untaught.core.backbones.timm_additions import VECTOR_NETWORK
@@ -141,7 +140,7 @@ def _for_vectors(paper: Layer, run: _NewRun) -> Layer:
 def _paper_recipe(name: str, recipe: Recipe) -> Layer:
     return {
         "method": {"name": name},
-        "backbone": {"name": recipe.backbone},
+        "backbone": {"name": recipe.backbone, "authors_pooling": True},
         "optimizer": recipe.optimizer.model_dump(),
         "batch_size": recipe.batch_size,
         "image_size": recipe.image_size,
@@ -265,7 +264,7 @@ def _for_pretrained_weights(method: type[Method], defaults: Layer) -> Layer:
 def _examine_backbone(run: _NewRun, defaults: Layer, image_size: int) -> _Architecture:
     settings = BackboneSettings.parse(deep_merge(defaults["backbone"], run.asked.get("backbone", {})), "backbone.")
     network_class, _ = examine(settings.name)
-    if not issubclass(network_class, VisionTransformer):
+    if not is_plain_vit(network_class):
         return _Architecture(is_vit=False, is_resnet=issubclass(network_class, ResNet))
     if image_size <= SMALL_IMAGE_SIZE and "image_size" in run.asked:
         # No default depends on the width or the patches then, so the network need not be built.

@@ -1,9 +1,12 @@
-"""ViTs with rotary positions or registers, against timm's own forward pass."""
+"""ViTs with rotary positions or registers, against timm's own forward pass and transformers' DINOv3."""
+
+from contextlib import closing
 
 import pytest
 import torch
+from support import train, trainer
 
-from untaught.core import Backbones
+from untaught.core import Backbones, layer_decay, load_encoder
 from untaught.core.backbones.backbone import BackboneSettings
 
 DINOV3 = "vit_small_patch16_dinov3"
@@ -11,8 +14,8 @@ DINOV3 = "vit_small_patch16_dinov3"
 TINY = {"patch_size": 4, "embed_dim": 32, "depth": 3, "num_heads": 2, "init_values": 1.0}
 
 
-def build(name, **wishes):
-    backbone = Backbones(BackboneSettings(name=name, **TINY), image_size=16)(vit=True, **wishes)
+def build(name):
+    backbone = Backbones(BackboneSettings(name=name, authors_pooling=True, **TINY), image_size=16)(vit=True)
     for block in backbone.model.blocks:  # Sharp attention depends on the positions.
         torch.nn.init.normal_(block.attn.qkv.weight, std=0.3)
     return backbone
@@ -32,3 +35,51 @@ def test_kept_patches_keep_their_positions_and_blocks_run_in_parts(name):
     mask = torch.full((2, prefix + 15), -torch.inf).scatter(1, kept_tokens, 0)
     expected = vit.forward_features(images, attn_mask=mask[:, None, None]).take_along_dim(kept_tokens[..., None], 1)
     torch.testing.assert_close(backbone.tokens(images, keep), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_dinov3_gives_the_features_that_transformers_does():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 2}
+    config = transformers.DINOv3ViTConfig(patch_size=4, num_register_tokens=4, initializer_range=0.3, **sizes)
+    theirs, ours = transformers.DINOv3ViTModel(config).eval(), build(DINOV3)
+    embeddings, vit = theirs.embeddings, ours.model
+    vit.cls_token, vit.reg_token = embeddings.cls_token, embeddings.register_tokens
+    vit.patch_embed.proj = embeddings.patch_embeddings
+    for block, layer in zip(vit.blocks, theirs.model.layer, strict=True):  # Norms and LayerScale start alike.
+        attention = layer.attention
+        block.attn.qkv.weight.data = torch.cat([getattr(attention, f"{name}_proj").weight for name in "qkv"])
+        block.attn.proj, block.mlp.fc1, block.mlp.fc2 = attention.o_proj, layer.mlp.up_proj, layer.mlp.down_proj
+    images = torch.randn(2, 3, 12, 20)
+    expected = theirs(images)
+    torch.testing.assert_close(ours.tokens(images), expected.last_hidden_state, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(ours(images), expected.pooler_output, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", [DINOV3, "vit_small_patch14_reg4_dinov2"])
+def test_registers_learn_as_slowly_as_the_patch_embedding(name):
+    vit = build(name).model
+    scales = {weight: rule.lr_scale for rule in layer_decay(vit, 0.5) for weight in rule.target}
+    assert scales[vit.reg_token] == scales[vit.patch_embed.proj.weight] == scales[vit.blocks[0].attn.qkv.weight] / 2
+
+
+def test_new_runs_take_the_class_token_and_older_ones_keep_the_mean(images, tmp_path):
+    x = torch.randn(2, 3, 16, 16)
+    # A config or an encoder from before the setting existed has its default, which is false.
+    for older in ({}, {"authors_pooling": False}):
+        run = train(images, tmp_path / str(len(older)), backbone={"name": DINOV3, **TINY, **older}, max_steps=0)["run"]
+        continued = trainer(images, tmp_path / "continued", backbone=DINOV3, init=run).method.backbone
+        for backbone in (load_encoder(run).network, continued):
+            tokens = backbone.tokens(x)
+            torch.testing.assert_close(backbone(x), tokens[:, 5:].mean(1) if older else tokens[:, 0])
+    assert not BackboneSettings(name=DINOV3).authors_pooling
+
+
+@pytest.mark.parametrize("method", ["mae", "ijepa", "ibot", "esvit"])
+def test_patch_methods_train_every_weight_of_a_rotary_vit(images, tmp_path, method):
+    more = {"backbone": {"name": DINOV3, **TINY}, "activation_checkpointing": True}
+    loop = trainer(images, tmp_path, {"name": method}, **more)
+    with closing(loop.batches()) as steps:
+        loop.engine.accumulate_gradients(next(steps), loop.clock)
+    vit = loop.method.backbone.model
+    assert all(weight.grad.isfinite().all() and weight.grad.any() for weight in vit.parameters())
+    assert vit.global_pool == ("avg" if method == "ijepa" else "token")

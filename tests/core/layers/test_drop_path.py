@@ -1,8 +1,10 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 from timm.layers import DropPath
+from timm.models.eva import EvaBlock
 from timm.models.vision_transformer import Block
 from torch import nn
 
@@ -43,3 +45,16 @@ def test_a_vit_block_runs_its_branches_on_the_kept_rows_alone_with_the_same_resu
         results.append([y, *torch.autograd.grad(y.square().sum(), (x, *network.parameters()))])
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
     assert rows_seen == [{0.1: 96, 0.4: pytest.approx(60, abs=12), 0.999: 8}[rate]]
+
+
+@pytest.mark.parametrize(("rotations", "rows_run"), [((4, 8), pytest.approx(28, abs=8)), ((48, 1, 4, 8), 48)])
+def test_a_rotary_block_does_so_unless_each_row_has_its_own_rotations(rotations, rows_run):
+    block, rows_seen = EvaBlock(8, 2, drop_path=0.5, init_values=0.5), []
+    noise = SeededNoise(block, torch.device("cpu"))
+    block.mlp.register_forward_pre_hook(lambda layer, inputs: rows_seen.append(len(inputs[0])))
+    x, rope, results = torch.randn(48, 5, 8), torch.randn(rotations), []
+    for forward in (block.forward, partial(EvaBlock.forward, block)):
+        noise.begin(derive(1, torch.arange(48)))
+        results.append(forward(x, rope=rope, attn_mask=None))
+    torch.testing.assert_close(*results)
+    assert rows_seen == [rows_run, 48]
