@@ -69,5 +69,6 @@ from .parts.memory_banks import MemoryBank as MemoryBank
 from .parts.memory_banks import Queue as Queue
 from .parts.positives import Kinship as Kinship
 from .parts.positives import split_into_chunks as split_into_chunks
+from .parts.teacher import Snapshot as Snapshot
 from .parts.teacher import Teacher as Teacher
 from .parts.triplets import mined_triplets as mined_triplets

@@ -1,4 +1,4 @@
-"""DINO, and the parts of it that EsViT, iBOT and DINOv2 are composed from.
+"""DINO, and the parts of it that EsViT, iBOT, DINOv2, DINOv3 and SimDINO are composed from.
 
 b is the number of examples, V that of all crops, d the projection's width, and K the number of prototypes. As in the
 paper, s and t are the student's and the teacher's logits, and C is the centre.
@@ -36,6 +36,16 @@ from untaught.core import (
     join_by_size,
     mlp,
 )
+
+
+class NetworkSettings(Settings):
+    """Those of the student and its moving average, up to the projection."""
+
+    hidden: PositiveInt = 2048
+    dim: PositiveInt = 256
+    head_norm: bool = False  # BatchNorm in the projector, without which a short run barely starts
+    drop_path: float = Field(0.1, ge=0, lt=1)
+    momentum: float = Field(0.996, ge=0, le=1)  # the teacher's, which rises to 1
 
 
 def teacher_distribution(t: Logits, C: Tensor, config: "DINO.Config", step: Step) -> Softmax:
@@ -78,16 +88,11 @@ class DINO(Method):
     After each step, C ← m·C + (1 - m)·mean(t), and the teacher moves towards the student.
     """
 
-    class Config(Settings):
+    class Config(NetworkSettings):
         """The defaults are those of the reference's ViT-S run."""
 
         prototypes: PositiveInt = 65536  # K
-        hidden: PositiveInt = 2048
-        dim: PositiveInt = 256
-        head_norm: bool = False  # BatchNorm in the projector, without which a short run barely starts
         learn_gain: bool = False  # whether the length of each prototype is learned
-        drop_path: float = Field(0.1, ge=0, lt=1)
-        momentum: float = Field(0.996, ge=0, le=1)  # the teacher's, which rises to 1
         centring: Literal["average", "sinkhorn"] = "average"
         centre_momentum: float = Field(0.9, ge=0, le=1)  # m
         student_temperature: PositiveFloat = 0.1  # τs
@@ -108,10 +113,7 @@ class DINO(Method):
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         """The student projects all crops, [b, V, d], and the teacher the two global ones, [b, 2, d]."""
-        features = [self.backbone(crops) for crops in join_by_size(batch.views)]
-        s = self.projector(torch.cat(features))
-        t = self.teacher(torch.cat(batch.views[:2]))
-        return {"s": by_example(s, len(batch)), "t": by_example(t, len(batch))}
+        return project_crops(self.backbone, self.projector, self.teacher, batch)
 
     def loss(self, out: dict[str, Tensor], step: Step) -> Loss:
         """H(softmax((t - C) / τt), softmax(s / τs)), as `DINOLoss` above spells out."""
@@ -189,8 +191,8 @@ def add_head_and_teacher(method: Method, config: DINO.Config) -> DINOLoss:
     projector, prototypes = _head_layers(method.backbone.width, config)
     method.projector = projector
     method.prototypes = prototypes
-    method.teacher = _moving_average(nn.Sequential(method.backbone, projector), config)
-    teacher_prototypes = _moving_average(prototypes, config)
+    method.teacher = moving_average(nn.Sequential(method.backbone, projector), config)
+    teacher_prototypes = moving_average(prototypes, config)
     method.teacher_prototypes = teacher_prototypes
     method.register_buffer("centre", torch.zeros(config.prototypes))  # C
 
@@ -208,20 +210,32 @@ class TokenHead(nn.Module):
     def __init__(self, width: int, config: DINO.Config) -> None:
         super().__init__()
         self.projector, self.prototypes = _head_layers(width, config)
-        self.teacher = _moving_average(self.projector, config)
-        self.teacher_prototypes = _moving_average(self.prototypes, config)
+        self.teacher = moving_average(self.projector, config)
+        self.teacher_prototypes = moving_average(self.prototypes, config)
 
 
 def _head_layers(width: int, config: DINO.Config) -> tuple[nn.Sequential, Prototypes]:
     """The two halves of the paper's head: the MLP, which runs in `embed`, and the wide last layer, used in `loss`."""
+    return new_projector(width, config), Prototypes(config.prototypes, config.dim, config.learn_gain)
+
+
+def new_projector(width: int, config: NetworkSettings) -> nn.Sequential:
+    """The MLP of the paper's head."""
     projector = mlp(width, config.hidden, config.hidden, config.dim, norm=config.head_norm, activation=nn.GELU)
-    projector.apply(init_weights_vit_timm)
-    return projector, Prototypes(config.prototypes, config.dim, config.learn_gain)
+    return projector.apply(init_weights_vit_timm)
 
 
-def _moving_average(student: nn.Module, config: DINO.Config) -> Teacher:
+def moving_average(student: nn.Module, config: NetworkSettings) -> Teacher:
     """A teacher whose momentum rises to 1 on a cosine."""
     return Teacher(student, config.momentum, final_momentum=1.0)
+
+
+def project_crops(backbone: Backbone, projector: nn.Module, teacher: Teacher, batch: Batch) -> dict[str, Tensor]:
+    """The student's projections of all crops, `s` [b, V, d], and the teacher's of the global ones, `t` [b, 2, d]."""
+    features = [backbone(crops) for crops in join_by_size(batch.views)]
+    s = projector(torch.cat(features))
+    t = teacher(torch.cat(batch.views[:2]))
+    return {"s": by_example(s, len(batch)), "t": by_example(t, len(batch))}
 
 
 def project_tokens(projector: nn.Module, tokens: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""iBOT, and its masked forward pass and patch loss, which DINOv2 is composed from too.
+"""iBOT, and its masked forward pass and patch loss, which DINOv2 and DINOv3 are composed from too.
 
 b is the number of examples, V that of all crops, L that of a global crop's patches, M the most patches that a crop has
 masked, d the projection's width, and K the number of prototypes.
@@ -78,8 +78,11 @@ class MaskedPass:
     config: "IBOT.Config"
     centre_on_all_patches: bool  # or on the masked ones only
 
-    def __call__(self, batch: Batch, mask_token: Tensor) -> dict[str, Tensor]:
-        """The outputs for `embed`, each [b, crops, ...]. Those of patches are padded to M, and `masked` marks them."""
+    def __call__(self, batch: Batch, mask_token: Tensor, with_grid: bool = False) -> dict[str, Tensor]:
+        """The outputs for `embed`, each [b, crops, ...]. Those of patches are padded to M, and `masked` marks them.
+
+        `with_grid` adds the student's features of all patches, before its head, as `grid`.
+        """
         global_crops = torch.cat(batch.views[:2])  # [2b, channels, size, size]
         masks = self.masks(batch)
         out = {
@@ -87,7 +90,7 @@ class MaskedPass:
             **self._student(global_crops, batch.views[2:], masks, mask_token),
             "masked": masks.masked_on_host[:, : masks.most],  # [2b, M]
         }
-        return {name: by_example(x, len(batch)) for name, x in out.items()}
+        return {name: by_example(x, len(batch)) for name, x in out.items() if with_grid or name != "grid"}
 
     def masks(self, batch: Batch) -> BlockMasks:
         """The masks of both global crops."""
@@ -104,6 +107,7 @@ class MaskedPass:
         patch_projector = self.projector if self.patch_head is None else self.patch_head.projector
         return {
             "features": features,  # [2b, width]: the class tokens
+            "grid": grid,  # [2b, rows, columns, width]
             "s": self.projector(torch.cat([features, *local_features])),  # [Vb, d]
             "s_patches": project_tokens(patch_projector, patches),  # [2b, M, d]
         }

@@ -11,6 +11,7 @@ import torch
 from timm.layers import DropPath
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
+from typing_extensions import override
 
 from untaught.core.base.clock import Clock
 from untaught.core.layers.drop_path import SeededDropPath
@@ -111,6 +112,31 @@ class Teacher(nn.Module):
         from untaught.core.kernels.triton_kernels import FusedLerp  # Triton is imported only where there is a GPU
 
         return FusedLerp()
+
+
+class Snapshot(Teacher):
+    """A frozen copy of a moving average's `network`, or of a part of it, which is taken again now and then.
+
+    The engine takes it at the end of each step for which `due` is true, which must depend on the clock alone. Add it to
+    the method after the `Teacher` that it copies, so that this has moved by then.
+    """
+
+    def __init__(self, original: nn.Module, due: Callable[[Clock], bool]) -> None:
+        super().__init__(copy.deepcopy(original), momentum=None)
+        self._original = [original]  # in a list, so that it does not become a submodule
+        self._due = due
+
+    @override
+    @torch.no_grad()
+    def follow(self, clock: Clock, finite: Tensor, local: Callable[[Tensor], Tensor]) -> None:
+        # `finite` does not matter: a skipped step leaves the moving average sound, and the copy must not be missed.
+        if not self._due(clock):
+            return
+        (original,) = self._original
+        for copied, parameter in zip(self.network.parameters(), original.parameters(), strict=True):
+            local(copied).copy_(local(parameter))
+        for copied_buffer, buffer in zip(self.network.buffers(), original.buffers(), strict=True):
+            copied_buffer.copy_(buffer)
 
 
 def _is_contiguous_fp32(x: Tensor) -> bool:

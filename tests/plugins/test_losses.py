@@ -207,6 +207,33 @@ def test_ibot_and_dinov2_from_the_images_on(build, lightly, name):
         method.update({key: value.detach() for key, value in loss.means.items()}, None)
 
 
+def test_simdino(build):
+    ours, s, t = build("simdino", dim=8), rows(5, 8), rows(2, 8)
+    cosines = [(unit(t[:, a]) * unit(s[:, b])).sum(1).mean() for a, b in product(range(2), range(5)) if a != b]
+    means = [(unit(s[:, a]) + unit(t[:, a])) / 2 for a in range(2)]
+    rates = [torch.logdet(torch.eye(8) + 8 / (16 * 0.05) * Z.T @ Z) / 2 for Z in means]
+    assert_same(ours.score(s=s, t=t).value, -sum(cosines) / 8 - (8 + 16) / (8 * 16) * sum(rates) / 2, s)
+
+
+def test_dinov3_adds_the_error_of_each_crops_gram_matrix_once_anchoring_starts(build):
+    rotary = {**TINY_VIT, "name": "vit_small_patch16_dinov3", "init_values": 1.0}
+    ours = build("dinov3", rotary, step=14, drop_path=0, masked_crops=0.8)  # 0.7 of its 20 steps
+    method, crops = ours.method, torch.cat(ours.batch.views[:2])
+    for weight in method.gram_teacher.parameters():  # so that it is neither the student nor the moving average
+        weight.add_(torch.randn_like(weight) / 10)
+    mask = method.masked_pass.masks(ours.batch).on_grid()[..., None]
+    student = method.backbone.tokens(crops, edit=lambda patches: patches * ~mask + method.mask_token * mask)[:, 5:]
+    fine = method.gram_teacher.network.model.forward_features(F.interpolate(crops, 32, mode="bicubic"))[:, 5:]
+    anchor = F.interpolate(fine.double().mT.reshape(32, 24, 8, 8), 4, mode="bicubic").flatten(2).mT
+    gram = sum((s @ s.T - g @ g.T).square().mean() for s, g in zip(unit(student), unit(anchor), strict=True)) / 32
+
+    out, weight = ours.embed(), method.backbone.model.patch_embed.proj.weight
+    loss = ours.score(**out)
+    assert_same(loss.metrics["gram"], gram, method.mask_token, weight)
+    del out["gram"]
+    assert_same(loss.value, ours.score(**out).value + 2 * gram, weight)
+
+
 def test_esvit_from_the_images_on(build):
     ours = build(
         "esvit",

@@ -75,6 +75,7 @@ def test_every_recipe_resolves_and_builds_at_224_px(images, needs, name):
         ("dino", 0.996, 512),
         ("ibot", 0.996, 1024),
         ("dinov2", 0.992, 2048),
+        ("dinov3", 0.992, 2048),
         ("ijepa", 0.996, 2048),
         ("byol", 0.99, 4096),
         ("mocov3", 0.99, 4096),

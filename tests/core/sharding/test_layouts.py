@@ -12,6 +12,8 @@ pytestmark = pytest.mark.slow
 CACHED, DIRECT = {"workers": 2, "micro_batch": 4}, {"workers": 2, "micro_batch": 8}
 RESNET = {"backbone": {"name": "resnet10t", "channels": [8, 8, 16, 16], "stem_width": 8, "drop_path_rate": 0.3}}
 SWIN = {"backbone": {"name": "swin_tiny_patch4_window7_224", "embed_dim": 12, "depths": [2, 2], "num_heads": [1, 2]}}
+# Of three steps, the second has no Gram term, and the third has the teacher that was copied after the second.
+DINOV3 = {"method.name": "dinov3", "backbone.name": "vit_small_patch16_dinov3", "backbone.init_values": 1.0}
 RECOMPUTE = {"activation_checkpointing": True}
 LAYOUTS = [
     # Every method on one stage, and every stage twice. `make test-layouts` has all pairs.
@@ -19,6 +21,7 @@ LAYOUTS = [
     ("simclr", {"micro_batch": 8}),
     ("dinov2", {**DIRECT, "zero": 3}),
     ("deepcluster", {**CACHED, "zero": 3}),
+    *(("dinov2", {**CACHED, **DINOV3, "zero": zero}) for zero in (1, 3)),
     ("simclr", {**CACHED, "zero": 2}),
     ("simclr", {"zero": 3}),
     ("simclr", {**DIRECT, "zero": 1, "norm_batch": 16}),
