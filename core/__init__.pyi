@@ -40,6 +40,7 @@ from .kernels.tiled_similarity import most_similar as most_similar
 from .kernels.tiled_similarity import similarity_logsumexp as similarity_logsumexp
 from .kernels.tiled_similarity import soft_assign as soft_assign
 from .kernels.tiled_similarity import weighted_logsumexp as weighted_logsumexp
+from .layers.freezing import freeze_all_but_last as freeze_all_but_last
 from .optim.segments import Rule as Rule
 from .optim.segments import layer_decay as layer_decay
 from .optim.settings import Optimizer as Optimizer

@@ -71,6 +71,7 @@ def build_method(config: RunConfig, data: Data, init: bool = False) -> Method:
             _restore_weights(instance, method)
         if init and config.init:
             method.initialise(config.init)
+    config.unfreeze.freeze_early_blocks(method)
     return method
 
 

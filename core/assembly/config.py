@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from untaught.core.assembly.fast_schedule import Fast
+from untaught.core.assembly.unfreezing import Unfreeze
 from untaught.core.backbones.backbone import BackboneSettings
 from untaught.core.base.clock import Clock
 from untaught.core.optim.settings import Optimizer
@@ -197,7 +198,7 @@ class RunConfig(Layout):
     """For a run that `--from` started, the checkpoint that it started from, as `RUN@STEP`."""
 
     init: str | None = None
-    """Pretrained weights to start from: a timm model's name, a run folder or a file."""
+    """Pretrained weights to start from: a model's name in timm or on the Hugging Face Hub, a folder or a file."""
 
     pairs: str | None = None
     """A table of similar and dissimilar pairs of items, for metric learning."""
@@ -255,6 +256,9 @@ class RunConfig(Layout):
 
     optimizer: Optimizer
     """The optimizer, and the schedules of its learning rate and weight decay."""
+
+    unfreeze: Unfreeze = Unfreeze()
+    """Which part of the backbone trains, and from when."""
 
     normalisation: Normalisation = Normalisation()
     """How stored pixel values become the network's input."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from untaught.core.assembly.config import RunConfig
+from untaught.core.assembly.unfreezing import Unfreeze
 from untaught.core.base.clock import Clock
 from untaught.core.optim.settings import Optimizer
 
@@ -25,6 +26,7 @@ class MinimalConfig:
     compile: ClassVar[bool] = False
     norm_batch: ClassVar[None] = None
     fast: ClassVar[None] = None
+    unfreeze: ClassVar[Unfreeze] = Unfreeze()
 
     @property
     def examples_per_worker(self) -> int:

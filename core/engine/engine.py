@@ -53,7 +53,8 @@ class Engine:
         self._model = prepare_model(method, config, world)
         self.passes = ForwardPasses(self._model, config, world)
         self.micro_steps = self.passes.micro_steps
-        self.optimizer = FlatOptimizer(SegmentTable(method, config.optimizer, method.rules()))
+        rules = [*method.rules(), *config.unfreeze.rules(method)]
+        self.optimizer = FlatOptimizer(SegmentTable(method, config.optimizer, rules))
         self.loss_scale = LossScale(world) if config.precision == "fp16" else None
         sharding = sharding or _choose_sharding(config, world)
         self.sharding = sharding(method, self.optimizer, world, config.offload_optimizer, config.precision)

@@ -194,6 +194,7 @@ class GroupedBatchNorm(nn.Module):
         self.eps = layer.eps
         self.momentum = layer.momentum
         self.groups = groups
+        self.keeps_statistics: bool = getattr(layer, "keeps_statistics", False)  # True in a frozen part of a backbone
         for name in ("weight", "bias"):
             self.register_parameter(name, getattr(layer, name))
         for name in ("running_mean", "running_var", "num_batches_tracked"):
@@ -220,7 +221,7 @@ class GroupedBatchNorm(nn.Module):
         """Takes [rows, channels, ...], with the rows laid out as `norm_groups.py` describes."""
         if self.running_mean is None:
             x = self._normalise(x, self.groups.current, sums=None)
-        elif self.training:
+        elif self.training and not self.keeps_statistics:
             x = self._normalise(x, self.groups.current, self.sums)
         else:
             x = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)

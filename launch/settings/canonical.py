@@ -14,7 +14,7 @@ from untaught.data_pipeline.sources.discovery import canonical_sources, listed
 from untaught.data_pipeline.storage.remote import canonical
 from untaught.launch.settings.overrides import NAMED, normalise
 
-_GROUPS = (*NAMED, "views", "normalisation")
+_GROUPS = (*NAMED, "views", "normalisation", "unfreeze")
 
 
 def canonical_settings(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -38,6 +38,7 @@ Layer = dict[str, Any]
 DEFAULT_METHOD = "simclr"
 _PRETRAINED_LR_SCALE = 0.1  # The recipes' rates are for random weights, and would wipe out good ones.
 _PRETRAINED_DROP_PATH = 0.1  # The most that published recipes for continuing DINOv2 use.
+_HEADS_FIRST = {"after": 0.1, "ramp": 0.1}  # The gradients that come through a random head are noise.
 _LARGEST_PRETRAINED_SIZE = 224  # DINOv2 ends its training at 518 px, which costs seven times as much.
 _SMALLEST_IMAGE_SIZE = 16
 _COLOUR_AUGMENTATIONS = ("saturation", "hue", "greyscale", "one_channel")
@@ -112,9 +113,8 @@ def _for_images(paper: Layer, run: _NewRun) -> Layer:
     # 6. The usual settings of an optimizer other than the recipe's.
     defaults = deep_merge(defaults, other_optimizer_settings(defaults, run.asked))
 
-    # 7. Gentler training for pretrained weights, unless the recipe is stated for such weights already.
-    if run.draft.init and not (recipe.init or issubclass(run.method, Transfer)):
-        defaults = deep_merge(defaults, _for_pretrained_weights(run.method, defaults))
+    # 7. Gentler training for pretrained weights.
+    defaults = deep_merge(defaults, _for_pretrained_weights(run, defaults))
 
     # 8. The sizes that fit the data.
     if "image_size" not in run.asked:
@@ -132,7 +132,10 @@ def _for_vectors(paper: Layer, run: _NewRun) -> Layer:
     # 3. The usual settings of an optimizer other than the recipe's.
     defaults = deep_merge(defaults, other_optimizer_settings(defaults, run.asked))
 
-    # 4. The batch that fits the data.
+    # 4. Gentler training for pretrained weights.
+    defaults = deep_merge(defaults, _for_pretrained_weights(run, defaults))
+
+    # 5. The batch that fits the data.
     batch_size = fitting_batch_size(defaults["batch_size"], len(run.index), run.draft.workers)
     return deep_merge(defaults, {"batch_size": batch_size})
 
@@ -249,12 +252,15 @@ def other_optimizer_settings(defaults: Layer, asked: Mapping[str, Any]) -> Layer
     return {"optimizer": USUAL_SETTINGS.get(name, {})}  # An unknown name is refused when the config is validated.
 
 
-def _for_pretrained_weights(method: type[Method], defaults: Layer) -> Layer:
-    """A lower rate, a weight decay that does not rise, and little drop-path."""
+def _for_pretrained_weights(run: _NewRun, defaults: Layer) -> Layer:
+    """A lower rate, heads that warm up first, a weight decay that does not rise, and little drop-path."""
+    is_stated_for_them = run.method.recipe.init or issubclass(run.method, Transfer)
+    if not run.draft.init or is_stated_for_them:
+        return {}
     lr = _PRETRAINED_LR_SCALE * defaults["optimizer"]["lr"]
     # Three digits keep rounding noise out of config.yaml.
-    layer: Layer = {"optimizer": {"lr": float(f"{lr:.3g}"), "final_weight_decay": None}}
-    field = method.Config.model_fields.get("drop_path")
+    layer: Layer = {"optimizer": {"lr": float(f"{lr:.3g}"), "final_weight_decay": None}, "unfreeze": _HEADS_FIRST}
+    field = run.method.Config.model_fields.get("drop_path")
     drop_path = defaults["method"].get("drop_path", field.default) if field else None
     if isinstance(drop_path, float):
         layer["method"] = {"drop_path": min(drop_path, _PRETRAINED_DROP_PATH)}

@@ -101,4 +101,5 @@ def copy_origin(config: RunConfig, folder: RunFolder) -> None:
     new = config.optimizer
     # With `lr_in_momentum`, LARS keeps a velocity in other units.
     same_state = old.name == new.name and old.lr_in_momentum == new.lr_in_momentum
+    same_state &= origin.config.unfreeze.blocks == config.unfreeze.blocks  # Frozen weights have no state.
     adopt(origin.checkpoint, folder, origin.first_step(config.batch_size), with_optimizer=same_state)

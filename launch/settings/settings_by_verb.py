@@ -19,7 +19,18 @@ _SPEED = {"device", "compile", "kernels", "gpu_decoding"}
 _IMAGES = {"data", "limit", "seed", "image_size", "channels", "normalisation", "shuffle", "loader", "cache_size"}
 _VIEWS = {"views", "domain"}
 _EXAMPLES = {*_IMAGES, *_VIEWS, "method", "backbone", "batch_size", "label_fraction", "pairs", "rankings", "origin"}
-_TRAINING = {*_EXAMPLES, "optimizer", "epochs", "max_steps", "recipe_epochs", "norm_batch", "precision", "fast", "init"}
+_TRAINING = {
+    *_EXAMPLES,
+    "optimizer",
+    "epochs",
+    "max_steps",
+    "recipe_epochs",
+    "norm_batch",
+    "precision",
+    "fast",
+    "init",
+    "unfreeze",
+}
 
 # To use a trained encoder. Of a method or a backbone, it needs only the name of the code that builds it.
 _ENCODER = {"encoder", "method.name", "backbone.name", "precision"}
