@@ -50,13 +50,13 @@ class DINOv3(DINOv2):
     """
 
     class Config(DINOv2.Config):
-        """The reference's ImageNet recipe, and its Gram anchoring. None leaves the choice to `_gram_schedule`."""
+        """The reference's ImageNet recipe, and its Gram anchoring. `GramSchedule` explains the last four settings."""
 
         shared_head: bool = False
         centring: Literal["average", "sinkhorn"] = "sinkhorn"
         gram: NonNegativeFloat = 2.0  # that term's weight
         gram_scale: float = Field(2.0, ge=1, le=4)  # how much larger the Gram teacher sees a crop
-        gram_start: float | None = Field(None, ge=0, lt=1)
+        gram_start: float | None = Field(None, ge=0, lt=1)  # None, here and below, depends on --init
         gram_teacher_step: NonNegativeInt | None = None
         gram_refreshes: NonNegativeInt | None = None
         gram_interval: PositiveInt = 10_000
@@ -69,7 +69,7 @@ class DINOv3(DINOv2):
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         """As in DINOv2, and each global crop's error in its Gram matrix, `gram` [b, 2]."""
         # The first step measures it too, so that planning sees its memory, and a fault shows at once and not hours in.
-        if self.gram_teacher is None or 0 < step.index < self.gram_schedule.first_step(step):
+        if self.gram_teacher is None or not (self._is_anchored(step) or step.index == 0):
             return super().embed(batch, step)
         anchor = by_example(self._anchor(self.gram_teacher, torch.cat(batch.views[:2])), len(batch))
         out = self.masked_pass(batch, self.mask_token, with_grid=True)
@@ -79,10 +79,17 @@ class DINOv3(DINOv2):
     def loss(self, out: dict[str, Tensor], step: Step) -> Loss:
         """DINOv2's three terms, and the fourth once anchoring has started."""
         loss = super().loss(out, step)
-        if "gram" not in out or step.index < self.gram_schedule.first_step(step):
+        if not self._is_anchored(step):
             return loss
         gram = out["gram"].mean()
         return replace(loss, value=loss.value + self.config.gram * gram, metrics=loss.metrics | {"gram": gram})
+
+    def step_kind(self, clock: Clock) -> bool:
+        """Anchored steps cost more."""
+        return self._is_anchored(clock)
+
+    def _is_anchored(self, clock: Clock) -> bool:
+        return self.gram_teacher is not None and clock.index >= self.gram_schedule.first_step(clock)
 
     def _anchor(self, teacher: Snapshot, crops: Tensor) -> Tensor:
         """The Gram teacher's features [2b, rows, columns, width]: a finer grid, which shrinking it smooths."""

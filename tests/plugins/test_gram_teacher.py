@@ -1,6 +1,7 @@
 """Which weights DINOv3's Gram teacher holds, and when."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import torch
 from support import TINY_VIT, train, trainer
@@ -23,6 +24,7 @@ def follow(loop):
         for metrics in steps:
             averages.append(flat(method.encoder()))
             anchored.append("gram" in metrics)
+            assert method.step_kind(replace(loop.clock, index=len(origins))) == anchored[-1]
             origins.append([average.equal(flat(method.gram_teacher)) for average in averages].index(True))
     return anchored, origins
 

@@ -230,8 +230,7 @@ def test_dinov3_adds_the_error_of_each_crops_gram_matrix_once_anchoring_starts(b
     out, weight = ours.embed(), method.backbone.model.patch_embed.proj.weight
     loss = ours.score(**out)
     assert_same(loss.metrics["gram"], gram, method.mask_token, weight)
-    del out["gram"]
-    assert_same(loss.value, ours.score(**out).value + 2 * gram, weight)
+    assert_same(loss.value, ours.score(**out | {"gram": torch.zeros(16, 2)}).value + 2 * gram, weight)
 
 
 def test_esvit_from_the_images_on(build):
