@@ -35,7 +35,9 @@ _MOST_TIMED_SECONDS = 60
 _MOST_TIMED_STEPS = 1000  # of one kind
 _SETTLING_SHARE = 0.25  # of the timing is not counted, since it uses up the batches that were loaded during the warm-up
 _LONG_RUN = 1_000_000  # steps. A run of this length has every kind of step, and many of each.
-_SMALLEST_SAMPLE = 64  # items. A pass is timed on as many as one step has, or else on this many.
+_SMALLEST_SAMPLE = 64  # items. A pass is first timed on as many as one step has, or else on this many.
+_SAMPLE_GROWTH = 3
+_ENOUGH_FOR_A_PASS = 0.5  # seconds
 
 # A small write would only reach a cache, so the speed of saving is assumed: in bytes a second, for each worker.
 _DISK_SPEED = 200e6
@@ -86,6 +88,7 @@ class _Trial:
         self._timed_seconds = min(_TIMED_SHARE * self.whole_seconds, _MOST_TIMED_SECONDS)
         self._items_per_step = config.batch_size * loop.items_per_example
         self._sample_size = max(self._items_per_step, _SMALLEST_SAMPLE)
+        self._pass_seconds = min(self._timed_seconds / 4, _ENOUGH_FOR_A_PASS)
         self._keeps_images = loop.loader.resident is not None
 
     def kind_of_step(self, clock: Clock) -> StepKind:
@@ -167,7 +170,7 @@ class _Trial:
         if first_due is None:
             return {}
         skipped: list[float] = []
-        new_scan = partial(_SampledScan, _sample_size=self._sample_size, _now=self._now, _skipped_seconds=skipped)
+        new_scan = partial(_SampledScan, _trial=self, _skipped_seconds=skipped)
         spent = self._time(partial(loop.engine.refresh, first_due, loop.loader, new_scan))
         return {"refresh": Pass(spent + sum(skipped), lambda start: sum(1 for _ in refreshes(start)))}
 
@@ -179,6 +182,21 @@ class _Trial:
         encoder = sum(math.prod(shape) for shape in shapes) * torch.float32.itemsize
         speed = _REMOTE_SPEED if is_remote(self._folder.path) else _DISK_SPEED
         return {"save": Pass((checkpoint + 2 * encoder) / speed, _once)}  # The encoder is read back, and then written.
+
+    def time_per_item(self, run_on: Callable[[int], object], items: int, keeps_images: bool = False) -> float:
+        """Of a pass over `items`, from `run_on(count)`. The sample grows until starting the loader counts for little.
+
+        With `keeps_images`, most such passes will find their images in memory.
+        """
+        count = min(self._sample_size, items)
+        while True:
+            spent = self._time(partial(run_on, count))
+            if any(self._loop.world.any(spent >= self._pass_seconds or count == items)):
+                break
+            count = min(_SAMPLE_GROWTH * count, items)
+        if keeps_images:
+            spent = self._time(partial(run_on, count))
+        return spent / count
 
     def _time(self, work: Callable[[], object]) -> float:
         began_at = self._now()
@@ -194,8 +212,7 @@ def _once(start: Clock) -> int:
 class _SampledScan(Scan):
     """Embeds a sample, repeats the result to the full size, and notes how much longer the whole scan would take."""
 
-    _sample_size: int
-    _now: Callable[[], float]
+    _trial: _Trial
     _skipped_seconds: list[float]
 
     def __call__(
@@ -207,11 +224,16 @@ class _SampledScan(Scan):
     ) -> tuple[Tensor, Tensor]:
         world = self._world
         items = self._sample(limit)
-        sample_size = min(len(items), self._sample_size)
-        began_at = self._now()
-        _, sampled = super().__call__(embed, view, sample_size, then)
-        self._skipped_seconds.append((self._now() - began_at) * (len(items) / sample_size - 1))
+        samples = []
 
+        def scan_sample(count: int) -> None:
+            samples.append(Scan.__call__(self, embed, view, count, then)[1])
+
+        began_at = time.perf_counter()
+        per_item = self._trial.time_per_item(scan_sample, len(items), self._loader.resident is not None)
+        self._skipped_seconds.append(per_item * len(items) - (time.perf_counter() - began_at))
+
+        sampled = samples[-1]
         positions = items[world.rank :: world.size].to(world.device)
         embeddings = sampled[torch.arange(len(positions)) % len(sampled)]
         if embeddings.is_floating_point():  # Clustering needs points that differ.
