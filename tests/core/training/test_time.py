@@ -1,8 +1,10 @@
 """`--time`. No test here depends on the machine's speed: the costs are given, or else only their kinds are checked."""
 
 import shutil
+import threading
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from support import assert_identical, contents, metrics, settings, train, trainer
@@ -13,7 +15,11 @@ from untaught.core.formats.run_folder import RunFolder
 from untaught.core.training import time_trial
 from untaught.core.training import trainer as trainer_module
 from untaught.core.training.time_estimate import Costs, Pass, lasting, looks
+from untaught.data_pipeline.storage.lock import exclusively
 from untaught.launch import plan, pretrain
+from untaught.launch.base.display import new_console
+from untaught.launch.commands.pretrain import preparation
+from untaught.launch.launchers.local import LocalLauncher
 
 START = Clock(index=0, total=1, batch_size=10, epoch_size=100, recipe_epochs=1)
 # A cache that grows with the run up to a limit, cheap steps that read it, dear steps, and a look every 7 steps.
@@ -62,7 +68,7 @@ def measured(monkeypatch):
 
 @pytest.mark.parametrize(("method", "more"), [("mocov2", {"precision": "fp16"}), ("deepcluster", {})], ids=str)
 def test_a_timed_run_is_bit_for_bit_the_run_of_its_steps(images, tmp_path, measured, method, more):
-    more = {"image_size": 16, **more}
+    more = {"image_size": 16, "batch_size": 8, **more}
     result = train(images, tmp_path / "timed", method, time="3.5h", **more)
     train(images, tmp_path / "counted", method, max_steps=3, **more)
     assert result["max_steps"] == result["step"] == 3
@@ -101,12 +107,37 @@ def test_a_run_from_another_adds_the_steps_that_fit_and_may_retry_a_short_time(i
     assert_identical(contents(tmp_path / "timed", 4), contents(tmp_path / "counted", 4))
 
 
+@pytest.mark.parametrize(("address", "waited"), [(None, 0), ("cluster:6379", 500)])
+def test_the_time_counts_from_the_command_but_not_while_it_waits_for_a_cluster(
+    images, tmp_path, monkeypatch, address, waited
+):
+    now = [1000]
+
+    class SlowToOffer(LocalLauncher):
+        def survey(self, *arguments):
+            now[0] += 500
+            return super().survey(*arguments)
+
+    monkeypatch.setattr(preparation, "time", SimpleNamespace(time=lambda: now[0]))
+    asked = settings(data=str(images), time="10m", address=address)
+    run = preparation.Preparation(RunFolder(tmp_path), asked, SlowToOffer(), new_console(quiet=True), started_at=900)
+    with exclusively(tmp_path):
+        deadline = run.next_start(threading.Event()).assignment.job.deadline
+    assert deadline == pytest.approx(900 + waited + 600, abs=2)
+
+
 def test_every_kind_of_step_is_timed(images, tmp_path, measured):
     timed = trainer(images, tmp_path, time="1h", image_size=16, **{"fast.sizes": [0.5, 1], "fast.tokens": 1})
     costs = time_trial.measure_costs(timed.loop, timed.config, timed.folder)
     kinds = {(kind.effort.size, kind.from_memory) for kind in costs.step_seconds}
     assert kinds == {(0.5, False), (0.5, True), (1, False), (1, True)}
     assert costs.seconds(lasting(timed.clock, 100)) > 0
+
+
+def test_a_plan_for_a_time_has_the_steps_that_fit_at_the_measured_speed(images, monkeypatch):
+    monkeypatch.setattr("untaught.launch.commands.plan._rate_of_one_worker", lambda *_: 4.0)
+    found = plan(images, time="1h", gpus=2, backbone="convnet_tiny", batch_size=16)
+    assert (found["steps"], found["hours"]) == (1800, 1)
 
 
 @pytest.mark.parametrize("length", ["epochs", "max_steps"])
