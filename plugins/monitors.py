@@ -1,21 +1,12 @@
 """The built-in monitors, registered as a third party's would be."""
 
-import json
 import math
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from untaught.core import Entropies, Monitor, Observation, Verdict, WatchedRun
-from untaught.core.evaluation.knn import neighbour_weights, rank_by_votes
-from untaught.core.formats.run_folder import RunFolder
-from untaught.core.kernels.matmul import inner_products
-from untaught.data_pipeline.storage.files import write_text
-
-if TYPE_CHECKING:
-    from untaught.core.evaluation.intervals import Estimate
 
 # Below any of these, the model has collapsed.
 LOWEST_SPREAD = 0.01
@@ -29,12 +20,6 @@ STEPS_TO_START = 500
 
 _FEWEST_DIMENSIONS = 8  # a matrix with fewer rows or columns has a low rank anyway
 _METRIC_PREFIXES = {"features": "", "embeddings": "embedding_"}
-
-# The vote is that of `evaluate knn`.
-_NEIGHBOURS = 20
-_TEMPERATURE = 0.07
-_QUERIES_AT_ONCE = 512
-_VAL_SCORES = ("top1", "mae", "r2", "spearman")
 
 
 def spread(x: Tensor) -> float:
@@ -135,94 +120,44 @@ def _vector_symptom(kind: str, x: Tensor, current_spread: float) -> str | None:
 
 
 class Validation(Monitor):
-    """Scores --val by kNN, keeps the best encoder, and at the last step writes `val.json`.
-
-    Each image is predicted from the images of the other groups, or without groups from all the other images.
-    """
+    """Logs the kNN scores of --val, and has the run keep each step that beats the start and all earlier steps."""
 
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
-        self._start = _knn_scores(run.val_start) if run.val_start else {}
-        self._earlier = [record for record in run.history if record["step"] > run.val_since]
-        self._earlier.append({f"val_{name}": estimate.value for name, estimate in self._start.items()})
+        self._start = None
+        self._merits: list[tuple[float, float]] = []  # of the start, and of the steps that this monitor has scored
+        if run.val_start:
+            from untaught.core.evaluation.within_set import score_val
+
+            self._start = score_val(run.val_start)
+        if self._start:
+            self._merits.append(self._start.merit)
 
     def observe(self, seen: Observation) -> Verdict | None:
         """Scores the steps that have finite features of --val."""
-        scores = _knn_scores(seen)
-        if not scores:
+        if seen.val is None:
+            return None
+        # The import takes a second, which runs without --val are spared.
+        from untaught.core.evaluation.within_set import merit_of, score_val
+
+        scores = score_val(seen)
+        if scores is None:
             return None
         metrics: dict[str, float] = {}
-        for name, estimate in scores.items():
+        for name, estimate in scores.estimates.items():
             low, high = estimate.interval or (math.nan, math.nan)
             metrics |= {f"val_{name}": estimate.value, f"val_{name}_low": low, f"val_{name}_high": high}
-
-        name = "top1" if "top1" in scores else "mae"
-        is_best = self._beats_earlier(f"val_{name}", scores[name].value)
-        self._earlier.append(metrics)
+        if scores.vote_share is not None:
+            metrics["val_vote_share"] = scores.vote_share
+        key = f"val_{scores.name}"
         if self._start:
-            metrics[f"val_{name}_start"] = self._start[name].value
-            if seen.step == self.run.total_steps:
-                self._compare_with_start(name, seen, scores)
+            metrics[f"{key}_start"] = self._start.main.value
+
+        before_resuming = [
+            merit_of(scores.name, record[key], record.get("val_vote_share"))
+            for record in self.run.history
+            if record["step"] > self.run.val_since and record.get(key) is not None
+        ]
+        is_best = all(scores.merit > merit for merit in before_resuming + self._merits)
+        self._merits.append(scores.merit)
         return Verdict(metrics, best=is_best)
-
-    def _beats_earlier(self, key: str, score: float) -> bool:
-        earlier = [record[key] for record in self._earlier if record.get(key) is not None]
-        if key == "val_mae":
-            return score < min(earlier, default=math.inf)
-        return score > max(earlier, default=-math.inf)
-
-    def _compare_with_start(self, name: str, last: Observation, last_scores: dict[str, "Estimate"]) -> None:
-        first = self.run.val_start
-        assert first and first.val_positions is not None and last.val_positions is not None
-        first_scores = self._start
-        if not first.val_positions.equal(last.val_positions):  # Some images could be read at only one of the two.
-            first_scores = _knn_scores(first, torch.isin(first.val_positions, last.val_positions))
-            last_scores = _knn_scores(last, torch.isin(last.val_positions, first.val_positions))
-        if not (first_scores and last_scores):
-            return
-        start = first_scores[name]
-        end = last_scores[name]
-        difference = end - start
-        outcome = {
-            "score": name,
-            "start": start.value,
-            "start_interval": start.interval,
-            "end": end.value,
-            "end_interval": end.interval,
-            "difference": difference.value,
-            "interval": difference.interval,
-            "verdict": end.verdict(start),
-        }
-        write_text(RunFolder(self.run.folder).val_outcome, json.dumps(outcome))
-
-
-def _knn_scores(seen: Observation, among: Tensor | slice = slice(None)) -> dict[str, "Estimate"]:
-    """The scores of --val, or of the images in the mask `among`. There are none where they would mean nothing."""
-    if seen.val is None:
-        return {}
-    from untaught.core.evaluation.scores import score_folds  # It takes a second, which runs without --val are spared.
-
-    features, targets = (x[among] for x in seen.val)
-    groups = torch.arange(len(targets)) if seen.val_groups is None else seen.val_groups[among]
-    if len(groups.unique()) < 2 or len(targets.unique()) < 2 or not features.isfinite().all():
-        return {}
-    weights, neighbours = _neighbours_in_other_groups(features, groups)
-    if targets.is_floating_point():
-        classes = 0
-        predicted = (weights * targets[neighbours]).sum(1) / weights.sum(1)
-    else:
-        classes = int(targets.max()) + 1
-        predicted = rank_by_votes(weights, targets[neighbours], classes)
-    estimates = score_folds(predicted.numpy(), targets.numpy(), groups.numpy(), classes).estimates
-    return {name: estimate for name, estimate in estimates.items() if name in _VAL_SCORES}
-
-
-def _neighbours_in_other_groups(features: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights and positions [n, k] of each image's nearest neighbours. One of its own group has no weight."""
-    unit = F.normalize(features)
-    nearest = []
-    for queries, own_groups in zip(unit.split(_QUERIES_AT_ONCE), groups.split(_QUERIES_AT_ONCE), strict=True):
-        cosines = inner_products(queries, unit).masked_fill_(own_groups[:, None] == groups, -math.inf)
-        nearest.append(cosines.topk(min(_NEIGHBOURS, len(unit))))
-    weights = neighbour_weights(torch.cat([best.values for best in nearest]), _TEMPERATURE)
-    return weights, torch.cat([best.indices for best in nearest])

@@ -7,7 +7,7 @@ Many groups are merged into a few blocks first, which keeps the cost bounded.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -42,6 +42,7 @@ class Estimate:
     groups: int  # among those examples
     cross_validated: bool = False  # whether the same examples also trained the predictors
     refitted: np.ndarray | None = None  # [blocks]: the score when the block is left out of training too
+    best_of: int = 1  # Among so many encoders, this one was chosen by this very score.
 
     @property
     def variance(self) -> float:
@@ -64,7 +65,8 @@ class Estimate:
         variance = self.variance
         if self.groups < 2 or not math.isfinite(variance + self.value):
             return None
-        quantile = float(student.ppf(0.975, min(self.groups, len(self.replicates)) - 1))
+        # By Bonferroni's bound the interval holds for all the encoders at once, and so for whichever was chosen.
+        quantile = float(student.ppf(1 - 0.025 / self.best_of, min(self.groups, len(self.replicates)) - 1))
         if self.kind == "percentage":
             return self._wilson_interval(variance, quantile)
         return _INTERVALS[self.kind](self.value, quantile * math.sqrt(variance))
@@ -86,8 +88,9 @@ class Estimate:
         """The paired difference of two scores on the same examples, splits and blocks."""
         refitted = None if self.refitted is None or other.refitted is None else self.refitted - other.refitted
         replicates = self.replicates - other.replicates
-        value = self.value - other.value
-        return Estimate(value, "difference", replicates, self.examples, self.groups, self.cross_validated, refitted)
+        return replace(
+            self, value=self.value - other.value, kind="difference", replicates=replicates, refitted=refitted
+        )
 
     def verdict(self, other: "Estimate") -> Verdict:
         """How this score compares with another. It can tell only if the interval of their difference excludes 0."""

@@ -21,7 +21,7 @@ _RESERVED = {
     "step", "epoch", "time", "lr", "loss", "loss_scale", "grad_norm", "images_per_s", "data_wait", "memory_gb",
     "tflops", "share_of_peak", "skipped", "skipped_streak", "bad_files", "run", "encoder", "profile",
     "warning", "collapsed", "spread", "rankme", "embedding_spread", "embedding_rankme", "assignment_entropy",
-    "batch_entropy", "val",
+    "batch_entropy", "val", "val_vote_share",
 }  # fmt: skip
 _RESERVED |= {
     f"val_{score}{suffix}" for score in ("top1", "mae", "r2", "spearman") for suffix in ("", "_low", "_high", "_start")

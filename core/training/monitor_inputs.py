@@ -13,14 +13,13 @@ from untaught.core.assembly.encoder import evaluation_view
 from untaught.core.contract.method import Method
 from untaught.core.contract.monitor import Entropies
 from untaught.core.engine.loop import Loop
+from untaught.core.training.monitor_budget import sample_size
 from untaught.core.training.validation import ValFeatures
 from untaught.data_pipeline.index.index import Index
 from untaught.data_pipeline.loading.batch import Batch
 from untaught.data_pipeline.loading.loader import Loader
 
-# The sample has as many images as a batch, within these bounds.
-_SMALLEST_SAMPLE = 32
-_LARGEST_SAMPLE = 256
+_MOST_EMBEDDINGS = 256
 _FEWEST_ASSIGNED = 8  # Fewer images may share one prototype by chance.
 
 
@@ -32,10 +31,8 @@ class MonitorInputs:
         self._config = config
         self._world = loop.world
         self.encoder = loop.method.encoder()
-        images_per_step = config.batch_size * loop.items_per_example
-        sample_size = min(max(images_per_step, _SMALLEST_SAMPLE), _LARGEST_SAMPLE)
         # The sample is the run's first images, which even a remote store has at hand.
-        self._sample_items = loop.first_items[:sample_size]
+        self._sample_items = loop.first_items[: sample_size(loop)]
         self._sample_batches: list[Batch] = []
 
     def sample_features(self) -> Tensor:
@@ -45,10 +42,9 @@ class MonitorInputs:
         features, _ = self._encode(self._sample_batches, len(self._sample_items))
         return features
 
-    def val_features(self, val_index: Index) -> ValFeatures:
-        """The features of the validation images that can be read."""
+    def val_features(self, val_index: Index, asked: Tensor) -> ValFeatures:
+        """The features of the validation images at these rising positions, as far as they can be read."""
         loader = replace(self._loop.loader, index=val_index, resident=None, report=lambda position, reason: None)
-        asked = torch.arange(len(val_index))
         features, loaded = self._encode(self._load_share(loader, asked), len(asked))
         readable = loaded == asked  # The loader substitutes another image for one that it cannot read.
         return ValFeatures(self._loop.clock.index, features[readable], asked[readable])
@@ -76,7 +72,7 @@ class MonitorInputs:
         embeddings = self._loop.engine.passes.last_embeddings
         if embeddings is None:
             return None
-        return embeddings[: math.ceil(_LARGEST_SAMPLE / self._world.size)]
+        return embeddings[: math.ceil(_MOST_EMBEDDINGS / self._world.size)]
 
     def _load_share(self, loader: Loader, items: Tensor) -> Iterator[Batch]:
         """This worker's consecutive share of `items`. The last wraps round, so that all run as many collectives."""

@@ -14,22 +14,24 @@ from untaught.core.assembly.config import RunConfig
 from untaught.core.base.plugin_loading import MONITORS
 from untaught.core.contract.monitor import Monitor, Observation, Verdict, WatchedRun
 from untaught.core.engine.loop import Loop
+from untaught.core.formats.encoder_file import read_description, read_weights
 from untaught.core.formats.run_folder import MetricsTail, RunFolder
+from untaught.core.training.candidates import BLEND_SHARES, Candidate, save_candidates, wearing_blend
+from untaught.core.training.monitor_budget import LOOK_EVERY, scored_images, val_interval
 from untaught.core.training.monitor_inputs import MonitorInputs
-from untaught.core.training.validation import StartingEncoder, ValLabels, make_start_the_best
+from untaught.core.training.validation import StartingEncoder, ValFeatures, ValLabels, make_start_the_best
+from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.index.files import load_index
-from untaught.data_pipeline.index.index import Index
+from untaught.data_pipeline.index.index import sample_positions
 
-LOOK_EVERY = 50  # steps
-_VAL_COST = 0.01  # as a share of training
-_FORWARD_PASSES_PER_STEP = 3  # A backward pass costs about two forward passes.
 _BUILT_IN = ("health", "validation")
 
 
 class MonitorRunner:
     """Measures the model at intervals, and shows that and each record of metrics to the monitors.
 
-    The monitors live on the first worker. `look` and `verdict` are collectives: a worker that skips one deadlocks.
+    The monitors live on the first worker. `look`, `verdict` and `measure_candidates` are collectives: a worker that
+    skips one deadlocks.
     """
 
     def __init__(self, loop: Loop, config: RunConfig, folder: RunFolder, start: StartingEncoder | None) -> None:
@@ -39,8 +41,11 @@ class MonitorRunner:
         self._folder = folder
         self._inputs = MonitorInputs(loop, config)
         self._val_index = val_index
-        self._val_labels = ValLabels.load(folder) if config.val and loop.world.rank == 0 else None
-        self._val_every = config.val_every or _val_interval(val_index, config.batch_size * loop.items_per_example)
+        self._val_labels = ValLabels.load(folder) if config.val else None
+        self._val_positions = self._positions_to_score()
+        self._val_every = config.val_every or val_interval(loop, len(self._val_positions))
+        self._newest_val: ValFeatures | None = None
+        self._best_val: ValFeatures | None = None  # kept, to spare the end another pass over --val
         self._measured: dict[int, dict[str, Any]] = {}  # fields of an `Observation`, under the step of the last look
         self._warnings: list[str] = []
         self._warned_of_unreadable_val = False
@@ -48,9 +53,11 @@ class MonitorRunner:
         self._is_best = False
         self.features_are_finite = True  # at the last look; all workers have the same value
 
+        if self._val_labels and self._val_labels.chooses:
+            _require_kept_start(folder)
         self._names = _monitor_names(config)
         if val_index is not None and any(loop.world.any(start is not None)):
-            self._keep_start(val_index, start)
+            self._keep_start(start)
         self._monitors: dict[str, Monitor] = {}
         if loop.world.rank == 0:
             for name in self._names:
@@ -93,9 +100,42 @@ class MonitorRunner:
 
     def verdict(self) -> tuple[str | None, bool]:
         """Tells every worker the monitors' reason to stop, if any, and whether this encoder is the best so far."""
-        by_worker = self._loop.world.collect((self._stop_reason, self._is_best))
+        stop_reason, is_best = self._loop.world.collect((self._stop_reason, self._is_best))[0]
         self._is_best = False
-        return by_worker[0]
+        if is_best:
+            self._best_val = self._newest_val
+        return stop_reason, is_best
+
+    def candidates_due(self) -> bool:
+        """Whether to call `measure_candidates` now, before the run's last checkpoint."""
+        return self._val_labels is not None and self._val_labels.chooses and self._is_last()
+
+    @torch.no_grad()
+    def measure_candidates(self, last_is_best: bool) -> None:
+        """Saves the features of --val under the best earlier step, and under blends of the best step with the start.
+
+        Call it once every checkpoint that has been begun is committed.
+        """
+        assert self._val_labels
+        folder = self._folder
+        world = self._loop.world
+        last = self._loop.clock.total
+        earlier = world.collect(self._best_earlier_step() if world.rank == 0 and not last_is_best else None)[0]
+        measured = {}
+        shares = list(BLEND_SHARES) if self._val_labels.trained_start else []
+        if earlier and self._best_val and self._best_val.step == earlier:
+            measured[Candidate(earlier)] = self._best_val
+        elif earlier:  # It was scored before the run resumed.
+            shares.append(1.0)
+
+        if shares:
+            start = read_weights(folder.start_encoder)
+            trained = read_weights(folder.best_encoder) if earlier else None
+            for share in shares:
+                with wearing_blend(self._loop.engine, start, trained, share):
+                    measured[Candidate(earlier or last, share)] = self._embed_val()
+        if world.rank == 0:
+            save_candidates(folder, measured)
 
     def close(self) -> None:
         """Tells each monitor that the run has ended."""
@@ -103,10 +143,29 @@ class MonitorRunner:
             with self._switching_off_on_error(name):
                 monitor.close()
 
+    def _positions_to_score(self) -> torch.Tensor:
+        """The same images of --val every time. A short run takes a seeded sample of a large set."""
+        if self._val_index is None or self._val_labels is None:
+            return torch.arange(0)
+        available = len(self._val_index)
+        count = scored_images(self._loop, self._val_labels, available, self._loop.clock.total)
+        return sample_positions(available, count, seed=0)
+
+    def _embed_val(self) -> ValFeatures:
+        assert self._val_index is not None
+        return self._inputs.val_features(self._val_index, self._val_positions)
+
+    def _best_earlier_step(self) -> int | None:
+        """The step of `best.safetensors`, unless that is the start or the last."""
+        if not self._folder.best_encoder.exists():
+            return None
+        step = (read_description(self._folder.best_encoder) or {})["step"]
+        return step if ValFeatures.load(self._folder.val_start).step < step < self._loop.clock.total else None
+
     @torch.no_grad()
-    def _keep_start(self, val_index: Index, start: StartingEncoder | None) -> None:
+    def _keep_start(self, start: StartingEncoder | None) -> None:
         """The start gets no record of metrics, since those who read the records expect a loss in each."""
-        measured = self._inputs.val_features(val_index)
+        measured = self._embed_val()
         if start is None:
             return
         start.save(self._folder, measured.step)
@@ -145,14 +204,14 @@ class MonitorRunner:
 
     def _measure_val(self) -> dict[str, Any]:
         """The fields of an `Observation` that describe --val. Only the first worker has them."""
-        if self._val_index is None or not self._val_due():
+        if self._val_labels is None or not self._val_due():
             return {}
-        measured = self._inputs.val_features(self._val_index)
-        if self._val_labels is None:
+        measured = self._newest_val = self._embed_val()
+        if self._loop.world.rank != 0:
             return {}
         if self._is_last():
             measured.save(self._folder.val_end)
-        unreadable = len(self._val_index) - len(measured.features)
+        unreadable = len(self._val_positions) - len(measured.features)
         if unreadable and not self._warned_of_unreadable_val:
             self._warnings.append(f"{unreadable:,} images of --val cannot be read, and are left out.")
             self._warned_of_unreadable_val = True
@@ -178,18 +237,20 @@ class MonitorRunner:
             self._warnings.append(f"The monitor {name} failed, and is switched off: {type(error).__name__}: {error}")
 
 
+def _require_kept_start(folder: RunFolder) -> None:
+    """Otherwise a resumed run would miss the file only after its last step."""
+    if folder.val_start.exists() and not folder.start_encoder.exists():
+        raise UserError(
+            f"{folder.start_encoder} is gone, and this run needs it to choose its encoder by --val. Put it back, "
+            f"or go on with --from {folder.path} and another --out."
+        )
+
+
 def _monitor_names(config: RunConfig) -> list[str]:
     """Those that the user has listed, or else all. The built-in ones then lead, so that others see their metrics."""
     if config.monitors is not None:
         return config.monitors
     return sorted(MONITORS.names(), key=lambda name: name not in _BUILT_IN)
-
-
-def _val_interval(val_index: Index | None, images_per_step: int) -> int:
-    """The multiple of `LOOK_EVERY` steps at which a pass over the validation set costs about `_VAL_COST`."""
-    val_images = len(val_index) if val_index else 0
-    steps = val_images / (_FORWARD_PASSES_PER_STEP * _VAL_COST * images_per_step)
-    return LOOK_EVERY * max(round(steps / LOOK_EVERY), 1)
 
 
 def _class_token_starts_blind(encoder: nn.Module) -> bool:

@@ -130,6 +130,8 @@ class Saver:
             save_encoder(folder.kept_encoders / f"{checkpoint.path.name}.safetensors", weights, description)
         if is_best:
             save_encoder(folder.best_encoder, weights, description)
+        if self._config.val and step == self._total:  # A better encoder may take its place as the run's own.
+            save_encoder(folder.last_encoder, weights, description)
         self._before_commit()
         commit(checkpoint, self._config.keep_checkpoints)
 

@@ -22,10 +22,11 @@ from untaught.core.contract.scan import Embed, Scan
 from untaught.core.engine.checkpoint_state import own_pieces
 from untaught.core.engine.loop import Loop
 from untaught.core.formats.run_folder import RunFolder
+from untaught.core.training.monitor_budget import LOOK_EVERY, val_images_embedded
 from untaught.core.training.monitor_inputs import MonitorInputs
-from untaught.core.training.monitor_runner import LOOK_EVERY, _val_interval
 from untaught.core.training.rollback import rolled_back
 from untaught.core.training.time_estimate import Costs, Pass, lasting, looks, sample_steps
+from untaught.core.training.validation import ValLabels
 from untaught.data_pipeline.index.files import load_index
 from untaught.data_pipeline.storage.remote import is_remote
 from untaught.data_pipeline.views.view import View
@@ -149,11 +150,11 @@ class _Trial:
             passes["look"] = Pass(self._time(inputs.sample_features), partial(looks, interval=LOOK_EVERY))
         if config.val:
             index = load_index(self._folder.val_index.open("rb"))
-            sample = index.select(torch.arange(min(len(index), self._sample_size)))
-            whole_pass = self._time(partial(inputs.val_features, sample)) * len(index) / len(sample)
-            interval = config.val_every or _val_interval(index, self._items_per_step)
-            passes["val"] = Pass(whole_pass, partial(looks, interval=interval))
-            passes["val at the start"] = Pass(whole_pass, _once)
+            sample = torch.arange(min(len(index), self._sample_size))
+            per_image = self._time(partial(inputs.val_features, index, sample)) / len(sample)
+            labels = ValLabels.load(self._folder)
+            images = partial(val_images_embedded, self._loop, labels, len(index), config.val_every)
+            passes["an image of val"] = Pass(per_image, images)
         return passes
 
     def time_refresh(self, most_steps: int) -> dict[str, Pass]:

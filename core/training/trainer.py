@@ -212,6 +212,9 @@ class _RunKeeper:
 
         stop_reason, is_best = self._monitors.verdict() if monitored else (None, False)
         self._raise_if_diverged()
+        if self._monitors.candidates_due():
+            self._saver.wait()
+            self._monitors.measure_candidates(last_is_best=is_best)
         self._raise_if_too_many_bad_files()
         if stop_reason:
             self._save_and_raise(stop_reason)

@@ -4,7 +4,7 @@ A position is an item's place in `val.parquet`. n is the number of items, and d 
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +52,10 @@ class ValLabels:
     targets: list[int] | list[float]  # [n]: class numbers, or values to regress
     groups: list[int] | None  # [n]
     since: int = 0  # The scores that were logged up to this step had other labels or groups.
+    # These are fixed when the run begins. One that an earlier release began has the defaults, and keeps its last step.
+    chooses: bool = False  # whether the run's encoder is chosen by these labels
+    trained_start: bool = False  # whether the run starts from trained weights, which are worth blending with
+    hashes: list[int] = field(default_factory=list)  # of each item's content, by its position
 
     def save(self, folder: RunFolder) -> None:
         """Replaces the run's labels atomically."""
@@ -77,12 +81,13 @@ class ValLabels:
             "val_positions": positions[has_features],
         }
 
+    def observe(self, measured: ValFeatures) -> Observation:
+        """What a monitor sees of these features."""
+        return Observation(measured.step, {}, **self.observed_with(measured))
+
     def observe_saved(self, file: Path) -> Observation | None:
         """What a monitor sees of the features in this file, if it exists."""
-        if not file.exists():
-            return None
-        measured = ValFeatures.load(file)
-        return Observation(measured.step, {}, **self.observed_with(measured))
+        return self.observe(ValFeatures.load(file)) if file.exists() else None
 
 
 class StartingEncoder:

@@ -61,6 +61,11 @@ def checkpoint_of_loaded(encoder: Encoder) -> str:
             "from_= goes on from a run's checkpoint, and this encoder is not as a run holds it. To start from the "
             "weights that it has now, pass it as init=."
         )
+    if "blend_share" in encoder.about:
+        raise UserError(
+            "from_= goes on from a run's checkpoint, and this encoder is a blend, which has none. Pass it as init=, "
+            "or pass the run's folder to go on from its last step."
+        )
     return f"{run.path}@{encoder.about['step']}"
 
 

@@ -1,10 +1,11 @@
-"""A fine-tuned model's encoder remembers which images' labels it has learnt, since a score on those means nothing.
+"""An encoder remembers the images whose labels have shaped it, since a score on those is no evidence.
 
-It has no run folder to say so. Its description holds 64 bits of each image's hash, which go wherever its weights go.
+They are the ones that `fit` has fine-tuned it on, and the ones by which a run with `--val` has chosen it. Its
+description holds 64 bits of each image's hash, which go wherever its weights go.
 """
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,33 @@ import torch
 from untaught.core.assembly.encoder import Encoder
 from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.index.index import Index
-from untaught.data_pipeline.survey.fingerprints import content_hashes
+from untaught.data_pipeline.survey.fingerprints import UNREADABLE, content_hashes
 
-_KEY = "learnt_images"
+_LEARNT = "learnt_images"
+_CHOOSERS = "chosen_on"
 _HASH = np.dtype("<i8")
 
 
 def remember_learnt(encoder: Encoder, index: Index) -> None:
     """Adds these images to those that the encoder's description lists."""
-    hashes = np.union1d(_stored_hashes(encoder.about), _hashes_of(index))
-    encoder.about[_KEY] = base64.b64encode(hashes.astype(_HASH).tobytes()).decode()
+    hashes = np.union1d(_stored_hashes(encoder.about, _LEARNT), _hashes_of(index))
+    encoder.about[_LEARNT] = _as_text(hashes)
+
+
+def describe_choosers(hashes: Sequence[int]) -> dict[str, str]:
+    """What an encoder's description gains if it was chosen by its score on the images with these content hashes."""
+    return {_CHOOSERS: _as_text(np.setdiff1d(hashes, [UNREADABLE]))} if hashes else {}
+
+
+def count_choosers(about: Mapping[str, Any], index: Index) -> int:
+    """How many of these images were among those that chose the encoder with this description."""
+    hashes = _stored_hashes(about, _CHOOSERS)
+    return int(np.isin(_hashes_of(index), hashes).sum()) if len(hashes) else 0
 
 
 def refuse_learnt(about: Mapping[str, Any], index: Index, name: str) -> None:
     """Raises if `fit` fine-tuned the encoder `name` on any of these images. `about` is its description."""
-    hashes = _stored_hashes(about)
+    hashes = _stored_hashes(about, _LEARNT)
     if not len(hashes):
         return
     learnt = np.flatnonzero(np.isin(_hashes_of(index), hashes))
@@ -39,8 +52,12 @@ def refuse_learnt(about: Mapping[str, Any], index: Index, name: str) -> None:
         )
 
 
-def _stored_hashes(about: Mapping[str, Any]) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(about.get(_KEY, "")), _HASH)
+def _as_text(hashes: np.ndarray) -> str:
+    return base64.b64encode(hashes.astype(_HASH).tobytes()).decode()
+
+
+def _stored_hashes(about: Mapping[str, Any], key: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(about.get(key, "")), _HASH)
 
 
 def _hashes_of(index: Index) -> np.ndarray:

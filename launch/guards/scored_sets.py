@@ -12,13 +12,14 @@ from untaught.core.assembly.encoder import Encoder
 from untaught.core.base.trust import running_only
 from untaught.core.evaluation.features import labels_by_name, require_labels
 from untaught.core.formats.encoder_file import canonical_source, find_encoder, read_description, run_of
+from untaught.core.training.validation import ValLabels
 from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.index.class_names import class_key, describe_spellings
 from untaught.data_pipeline.index.index import NO_LABEL, Index
 from untaught.data_pipeline.survey.fingerprints import is_read_cheaply, repeated_items, shared_items
 from untaught.launch.base.display import counting, new_console
 from untaught.launch.base.loaded_encoders import SOURCE_RUN
-from untaught.launch.guards.learnt_images import refuse_learnt
+from untaught.launch.guards.learnt_images import count_choosers, describe_choosers, refuse_learnt
 from untaught.launch.settings.saved_run import read_saved_config
 from untaught.launch.settings.training_data import learns_from_labels
 
@@ -87,10 +88,14 @@ def unseen_by_encoder(encoder: str, test: Index, console: Console) -> Index:
 
 
 def unlearnt_positions(encoders: Sequence[str], test: Index, console: Console, option: str = "--test") -> Tensor:
-    """The positions of the images whose labels no encoder's own run learnt, as far as its data is on a local disk."""
+    """The positions of the images whose labels no encoder's own run learnt, as far as its data is on a local disk.
+
+    It also warns of images that only helped to choose an encoder. Those stay, since they may be all that are labelled.
+    """
     positions = torch.arange(len(test))
     for encoder in encoders:
         refuse_learnt(_description_of(encoder), test, encoder)
+        _warn_of_choosers(encoder, test, option)
         learnt = _labelled_training_data(original_of(encoder))
         if learnt:
             whose = "the encoder" if len(encoders) == 1 else encoder
@@ -107,6 +112,26 @@ def original_of(encoder: str) -> str:
 def _description_of(encoder: str) -> dict[str, Any]:
     file = find_encoder(encoder)
     return (read_description(file) if file else None) or {}
+
+
+def choosers_among(encoder: str, test: Index) -> int:
+    """How many of these images were in the `--val` by which a run chose this encoder."""
+    run = run_of(encoder)
+    if (
+        run and find_encoder(encoder) == run.best_encoder and run.val_labels.exists()
+    ):  # The workers write it without the hashes.
+        return count_choosers(describe_choosers(ValLabels.load(run).hashes), test)
+    return count_choosers(_description_of(encoder), test)
+
+
+def _warn_of_choosers(encoder: str, test: Index, option: str) -> None:
+    count = choosers_among(encoder, test)
+    if count:
+        new_console().print(
+            f"warning: {encoder} was chosen by its score on --val, which held {count:,} of the {len(test):,} images of "
+            f"{option}. So its score here is optimistic, and so is any lead over another encoder. For a fair score, "
+            "use other images."
+        )
 
 
 def remember_source_run(encoder: Encoder, source: str) -> None:

@@ -1,5 +1,6 @@
 """Copies one run folder's settings, metrics and encoder to MLflow, and goes on from whatever has arrived before."""
 
+import json
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -49,7 +50,15 @@ class RunSender:
         for file in (self._folder.config, self._folder.encoder, self._folder.val_outcome):
             if file.exists():
                 self._store.upload(self.run_id, file)
+        if self._folder.val_outcome.exists():
+            self._send_choice(json.loads(self._folder.val_outcome.read_bytes()))
         self._store.client.set_terminated(self.run_id, status)
+
+    def _send_choice(self, outcome: dict[str, Any]) -> None:
+        """The curves end at the last step, which need not be the encoder that was uploaded."""
+        if "kept" in outcome:
+            self._store.client.set_tag(self.run_id, "kept", outcome["kept"]["description"])
+            self._store.client.log_metric(self.run_id, f"val_{outcome['score']}_kept", outcome["kept"]["score"])
 
     def _send_settings(self, config: dict[str, Any], changeable: list[str], sent_params: Mapping[str, str]) -> None:
         fixed = {key: value for key, value in config.items() if key not in changeable}

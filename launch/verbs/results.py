@@ -12,6 +12,27 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
+class ValCandidate(TypedDict):
+    """An encoder that a run with `val` could keep. It lies `share` of the way from the start to `step`."""
+
+    kind: Literal["start", "checkpoint", "last", "blend"]
+    description: str  # the same in words
+    step: int
+    share: float
+    score: float
+    vote_share: NotRequired[float | None]  # which decides between equal accuracies
+
+
+class KeptEncoder(ValCandidate):
+    """The one that the run folder stands for. Its score is optimistic, and its intervals are wider for that."""
+
+    best_of: int  # 1 if the labels had no say
+    score_interval: list[float] | None
+    difference: float  # its score less the start's
+    interval: list[float] | None
+    verdict: Literal["better", "worse", "can't tell"]
+
+
 class ValResult(TypedDict):
     """How the end of a run compares with its start on `val`. Each interval is a 95% one, as its low and high ends."""
 
@@ -23,6 +44,11 @@ class ValResult(TypedDict):
     difference: float  # the end's score less the start's, paired image by image
     interval: list[float] | None
     verdict: Literal["better", "worse", "can't tell"]
+    # A run of an earlier release lacks these, and one of no steps the last two.
+    images: NotRequired[int]
+    groups: NotRequired[int]
+    kept: NotRequired[KeptEncoder]
+    candidates: NotRequired[list[ValCandidate]]
 
 
 class PretrainResult(TypedDict):

@@ -27,6 +27,8 @@ def run_evaluation(launcher: Launcher, asked: dict[str, Any], quiet: bool) -> Re
     shared: Result = {"protocol": settings.protocol}
     if encoders.bad_files:
         shared["bad_files"] = encoders.bad_files
+    if encoders.chosen_on_images:
+        shared["chosen_on_images"] = encoders.chosen_on_images
 
     comparison = comparison_of(outcome, encoders.names) if len(encoders.runners) > 1 else {}
     results = [shared | result_of(outcome, scored) for scored in outcome.scored]

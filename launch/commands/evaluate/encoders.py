@@ -10,6 +10,7 @@ from torch import Tensor
 from untaught.core.formats.encoder_file import find_encoder
 from untaught.data_pipeline.index.index import Index
 from untaught.launch.commands.evaluate.settings import Evaluation
+from untaught.launch.guards.scored_sets import choosers_among
 from untaught.launch.inference.runner import Runner
 
 _LARGEST_QUICK_SIZE = 320  # A stock model's own size beyond this is worth a word.
@@ -33,6 +34,7 @@ class Encoders:
 
     def __init__(self, runners: Sequence[Runner]) -> None:
         self.runners = list(runners)
+        self.chosen_on_images = 0  # The most test images that any encoder's run has chosen it by, as its --val.
 
     @property
     def console(self) -> Console:
@@ -53,6 +55,10 @@ class Encoders:
     def bad_files(self) -> int:
         """How many images were left out because they cannot be read."""
         return sum(runner.bad_files for runner in self.runners)
+
+    def note_test_set(self, test: Index) -> None:
+        """Counts `chosen_on_images`, so that the result itself says when it is optimistic."""
+        self.chosen_on_images = max(choosers_among(name, test) for name in self.names)
 
     def load(self) -> list[int | None]:
         """Loads them all, so that a mistyped name fails before any long work, and returns their image sizes.

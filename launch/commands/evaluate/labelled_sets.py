@@ -45,6 +45,7 @@ def read_data(settings: Evaluation, encoders: Encoders) -> tuple[LabelledSet, in
     labelled = subset(given, first_copies(given.index, "--data", console).numpy())
     labelled = subset(labelled, unlearnt_positions(encoders.names, labelled.index, console, "--data").numpy())
     require_variety(labelled, "--data")
+    encoders.note_test_set(labelled.index)
     return without_empty_classes(labelled), len(given) - len(labelled)
 
 
@@ -60,6 +61,7 @@ def read_held_out(settings: Evaluation, encoders: Encoders) -> HeldOut:
     train = subset(train, _stratified_positions(train.index, settings))
     require_variety(train, "--train")
     test = read("test", "classification" if train.classes else "regression")
+    encoders.note_test_set(test.index)
     return hold_out(train, test, encoders.names, encoders.console)
 
 
@@ -81,6 +83,7 @@ def read_held_out_as_runs_do(settings: Evaluation, encoders: Encoders) -> HeldOu
     train = read_set(settings, "train", encoders.console)
     test = read_set(settings, "test", encoders.console)
     require_classes(train, "--train")
+    encoders.note_test_set(test)
     return hold_out(with_groups(train, "train"), with_groups(test, "test"), encoders.names, encoders.console)
 
 

@@ -28,6 +28,7 @@ from untaught.launch.commands.pretrain.layout_lines import LayoutLines, describe
 from untaught.launch.commands.pretrain.preparation import Preparation, Start
 from untaught.launch.commands.pretrain.profile_advice import format_profile, read_profile
 from untaught.launch.commands.pretrain.restarts import train_to_the_end
+from untaught.launch.commands.pretrain.val_choice import settle_val
 from untaught.launch.commands.pretrain.val_outcome import report_outcome
 from untaught.launch.guards.data_changes import check_inputs
 from untaught.launch.launchers.dispatch import require
@@ -78,6 +79,8 @@ class Pretraining:
                 train_to_the_end(run, start, partial(self._run_workers, stop=stop), stop)
             else:
                 self._console.print("This run has finished already.")
+            if run.config.val:
+                settle_val(folder)
         return self._summarise(kept)
 
     def _seconds_left(self) -> float | None:
@@ -166,7 +169,7 @@ class Pretraining:
         if self._run.config.time:
             result["max_steps"] = self._run.total_steps
         if self._run.config.val:
-            result["val"] = report_outcome(folder, self._run.config, self._run.total_steps, self._console)
+            result["val"] = report_outcome(folder, self._console)
         if self._run.config.profile:
             result["profile"] = self._profile
         return result

@@ -3,18 +3,22 @@
 Reading labels needs scikit-learn, which takes a second to import. So only a run with `--val` imports this module.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from rich.console import Console
 
 from untaught.core.assembly.config import RunConfig
+from untaught.core.backbones.architectures import passed_instance
 from untaught.core.formats.run_folder import RunFolder
 from untaught.core.training.validation import ValLabels
 from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.index.files import load_index
 from untaught.data_pipeline.index.index import Index
 from untaught.data_pipeline.labels.labelled_set import LabelledSet
+from untaught.data_pipeline.survey.fingerprints import content_hashes
 from untaught.launch.base.display import new_console
 from untaught.launch.guards.data_changes import positions_in
 from untaught.launch.guards.labelled_data import Labelling, open_labelled, plan_splits, require_variety, subset
@@ -38,12 +42,20 @@ def open_validation_set(config: RunConfig, train: Index, console: Console) -> tu
         [source for source in sources if isinstance(source, str)], val.index, console, "--val"
     )
     val = subset(val, unlearnt.numpy())
-    return val.index, _checked_labels(val, np.arange(len(val)), config)
+    labels = _checked_labels(val, np.arange(len(val)), config)
+    hashes = content_hashes(val.index, torch.arange(len(val))).tolist()
+    return val.index, replace(labels, chooses=True, trained_start=_starts_trained(config), hashes=hashes)
+
+
+def _starts_trained(config: RunConfig) -> bool:
+    """Whether the run starts from weights that it did not draw at random."""
+    return bool(config.init or config.origin) or passed_instance(config.backbone.name) is not None
 
 
 def changed_labels(folder: RunFolder, config: RunConfig, console: Console) -> ValLabels | None:
     """New labels for the run's own list of items, if the config asks for others than the run has."""
-    if ValLabels.load(folder).asked == _asked(config):
+    old = ValLabels.load(folder)
+    if old.asked == _asked(config):
         return None
     val = _open(config, console)
     found = positions_in(val.index, load_index(folder.val_index.open("rb")))
@@ -57,7 +69,8 @@ def changed_labels(folder: RunFolder, config: RunConfig, console: Console) -> Va
         new_console().print(
             f"This run keeps its own list of --val, which has {len(positions):,} of these {len(val):,} labelled images."
         )
-    return _checked_labels(val.select(found[positions]), positions, config)
+    new = _checked_labels(val.select(found[positions]), positions, config)
+    return replace(old, asked=new.asked, positions=new.positions, targets=new.targets, groups=new.groups)
 
 
 def _asked(config: RunConfig) -> dict[str, Any]:

@@ -35,18 +35,26 @@ def evaluation_sections(folder: RunFolder) -> list[dict[str, Any]]:
 
 def read_validation_outcome(folder: RunFolder) -> Record | None:
     """The scores of `--val` at the start and the end, and their difference. Only a finished run has them."""
-    file = folder.path / "val.json"
+    file = folder.val_outcome
     return json.loads(file.read_bytes()) if file.exists() else None
 
 
 def validation_section(outcome: Record) -> dict[str, Any]:
     """The template's values for that outcome."""
+    rows = [("The last step", outcome, "end")]
+    kept = outcome.get("kept")
+    was_chosen = kept is not None and kept["best_of"] > 1
+    if was_chosen and kept["kind"] != "start":
+        rows.append(("The kept encoder", kept, "score"))
+    reach = _reach([scores for _, scores, _ in rows])
     return {
         "score": outcome["score"],
         "start": _text(outcome, "start"),
-        "end": _text(outcome, "end"),
-        "difference": _difference(outcome, _reach([outcome])),
-        "verdict": outcome["verdict"],
+        "kept": kept if was_chosen else None,
+        "rows": [
+            {"name": name, "score": _text(row, key), "difference": _difference(row, reach), "verdict": row["verdict"]}
+            for name, row, key in rows
+        ],
     }
 
 
@@ -59,6 +67,7 @@ def _evaluation(record: Record) -> dict[str, Any]:
         "step": record.get("step"),
         "label_fraction": record.get("label_fraction", 1),
         "setup": setup,
+        "chosen_on_images": record.get("chosen_on_images"),
         "score_names": score_names,
         "encoders": [_encoder(scores, score_names, setup) for scores in encoders],
         "differences": _differences(record.get("differences") or []),

@@ -72,24 +72,21 @@ def test_the_score_is_scikit_learns_with_each_group_left_out(tmp_path, score):
     verdict = watch(tmp_path, start).observe(seen_at(9, features, targets, groups))
     low, value, high = (verdict.metrics[f"val_{score}{suffix}"] for suffix in ("_low", "", "_high"))
     assert low < value < high and value == pytest.approx(expected.mean(), rel=1e-4) and verdict.best
-    assert json.loads((tmp_path / "val.json").read_text())["verdict"] == "better"
-
-
-def test_only_images_that_were_read_both_times_are_paired(tmp_path):
-    features, targets = torch.randn(50, 4), torch.arange(50) % 2
-    start = seen_at(0, features, targets, kept=slice(5, None))
-    watch(tmp_path, start).observe(seen_at(9, features, targets, kept=slice(45)))
-    outcome = json.loads((tmp_path / "val.json").read_text())
-    assert outcome["interval"] == [0, 0] and outcome["verdict"] == "can't tell"
+    if score == "top1":
+        shares = cross_val_predict(
+            model, features, targets, groups=groups, cv=LeaveOneGroupOut(), method="predict_proba"
+        )
+        assert verdict.metrics["val_vote_share"] == pytest.approx(100 * shares[range(600), targets].mean(), rel=1e-4)
 
 
 def test_the_best_must_beat_the_start_and_the_scores_with_the_same_labels(tmp_path):
     targets = torch.arange(50) % 2
     good = seen_at(5, torch.eye(2)[targets], targets)
     poor = seen_at(0, torch.randn(50, 2), targets)
-    history = [{"step": 4, "val_top1": 100}]
+    history = [{"step": 4, "val_top1": 100, "val_vote_share": 100}]
     assert not watch(tmp_path, good).observe(good).best and not watch(tmp_path, poor, history).observe(good).best
     assert watch(tmp_path, poor, history, since=4).observe(good).best
+    assert watch(tmp_path, poor, [history[0] | {"val_vote_share": 90}]).observe(good).best
 
 
 def test_the_start_is_the_untrained_encoder_and_changes_nothing(tiles, finished, tmp_path):
@@ -136,13 +133,14 @@ def test_a_worse_result_is_said_even_in_a_quiet_run(tiles, copied, capsys):
     rewind(copied)
     assert pretrain(tiles, out=copied.path, quiet=True)["val"]["verdict"] == "worse"
     printed = capsys.readouterr().err
-    assert "worse than its start. Use" in printed and str(copied.best_encoder) in printed
+    assert "keeps the start" in printed and str(copied.last_encoder) in printed
+    assert_identical(read_weights(copied.encoder), read_weights(copied.start_encoder))
 
 
 def test_from_starts_at_its_checkpoint(tiles, finished, tmp_path):
     folder, result = finished
     longer = pretrain(tiles, out=tmp_path, from_=folder, max_steps=4, set={"monitors": []}, quiet=True)
-    assert longer["val"]["start"] == result["val"]["end"]
+    assert longer["val"]["start"] == result["val"]["end"] and longer["val"]["kept"]["best_of"] == 5
     assert read_description(RunFolder(tmp_path).start_encoder)["step"] == 3
 
 

@@ -50,6 +50,7 @@ def retrieval(settings: Evaluation, encoders: Encoders) -> Outcome:
     else:
         test = _held_out_queries(encoders.names, given, gallery, encoders.console)
     shared_images = len(given) - len(test)
+    encoders.note_test_set(test)
 
     sizes = encoders.announce_sizes()
     test, features = _embed(test, encoders)
