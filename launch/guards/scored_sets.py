@@ -117,9 +117,8 @@ def _description_of(encoder: str) -> dict[str, Any]:
 def choosers_among(encoder: str, test: Index) -> int:
     """How many of these images were in the `--val` by which a run chose this encoder."""
     run = run_of(encoder)
-    if (
-        run and find_encoder(encoder) == run.best_encoder and run.val_labels.exists()
-    ):  # The workers write it without the hashes.
+    if run and find_encoder(encoder) == run.best_encoder and run.val_labels.exists():
+        # The workers write this file without the hashes.
         return count_choosers(describe_choosers(ValLabels.load(run).hashes), test)
     return count_choosers(_description_of(encoder), test)
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -73,7 +74,9 @@ def test_the_best_is_kept(tmp_path, wrong, kind, weights):
 
 def test_the_votes_decide_between_equal_accuracies_and_features_that_are_not_finite_lose(tmp_path):
     broken = torch.full((200, 8), torch.nan), torch.arange(200)
-    outcome, _ = settled(tmp_path, features(noise=0.2), features(noise=0.01), {(9, 0.5): broken})
+    outcome, _ = settled(
+        tmp_path, *(features(noise=noise, kept=slice(20)) for noise in (0.15, 0.01)), {(9, 0.5): broken}
+    )
     assert [each["score"] for each in outcome["candidates"]] == [100, 100] and outcome["kept"]["kind"] == "last"
 
 
@@ -146,20 +149,23 @@ def test_blends_on_sharded_weights(images, options, tmp_path):
     assert_candidates_are_blends(folder, images, 3, folder.last_encoder)
 
 
-def test_a_run_that_is_resumed_or_killed_while_it_settles_ends_the_same(images, finished, tmp_path, monkeypatch):
+def test_a_run_that_is_resumed_or_killed_while_it_settles_ends_the_same(
+    images, options, finished, tmp_path, monkeypatch
+):
     monkeypatch.setattr(monitor_budget, "_FEWEST_SCORED", 40)
     monkeypatch.setattr(monitor_budget, "_FEWEST_SCORED_PER_CLASS", 0)
     folder = RunFolder(shutil.copytree(finished.path, tmp_path / "run"))
+    repeat = partial(pretrain, images, out=folder.path, set={"monitors": options["monitors"]}, quiet=True)
     for lose in (folder.val_outcome.unlink, lambda: shutil.rmtree(folder.checkpoints / "step-00000003")):
         shutil.copy(folder.last_encoder, folder.encoder)
         lose()
-        assert pretrain(images, out=folder.path, quiet=True)["val"] == json.loads(finished.val_outcome.read_text())
+        assert repeat()["val"] == json.loads(finished.val_outcome.read_text())
         assert folder.encoder.read_bytes() == finished.encoder.read_bytes()
 
     shutil.rmtree(folder.checkpoints / "step-00000003")
     folder.start_encoder.unlink()
     with pytest.raises(UserError, match=r"start\.safetensors is gone"):
-        pretrain(images, out=folder.path, quiet=True)
+        repeat()
 
 
 def test_a_blend_knows_the_images_that_chose_it_and_has_no_checkpoint(images, finished, tmp_path, capsys):
@@ -169,7 +175,7 @@ def test_a_blend_knows_the_images_that_chose_it_and_has_no_checkpoint(images, fi
     targets = torch.tensor(ValLabels.load(folder).targets)[blend.positions]
     save_candidates(folder, measured | {Candidate(2, 0.5): blend._replace(features=torch.eye(10)[targets])})
     folder.val_outcome.unlink()
-    pretrain(images, out=folder.path)
+    pretrain(images, out=folder.path, set={"monitors": []})
     printed = " ".join(capsys.readouterr().err.split())
     assert "keeps a blend that is 50% the start and 50% step 2" in printed and "optimistic" in printed
     with pytest.raises(UserError, match="is a blend"):
