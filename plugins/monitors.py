@@ -101,7 +101,8 @@ class Health(Monitor):
 
         message = f"The model has collapsed at step {since}: {' and '.join(symptoms)}. {advice}"
         if step == self.run.total_steps:
-            return Verdict(metrics, warning=f"{message} The run has ended so: do not rely on its encoder.")
+            spoilt = "last step" if self.run.config.get("val") else "encoder"  # --val may yet choose a sound one.
+            return Verdict(metrics, warning=f"{message} The run has ended so: do not rely on its {spoilt}.")
         patience = self.run.config["collapse_patience"]
         if patience and step - since >= patience:
             return Verdict(metrics, stop=f"{message} To train on regardless, --set collapse_patience=0.")

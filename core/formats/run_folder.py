@@ -51,7 +51,7 @@ class RunFolder:
     evaluations = _entry("evaluations.jsonl", "One record for each evaluation of the run's encoder.")
     encoder = _entry("encoder.safetensors", "The newest encoder, or once a run with --val ends, the best.")
     kept_encoders = _entry("encoders", "The folder of earlier encoders.")
-    best_encoder = _entry("encoders/best.safetensors", "The encoder that a monitor has found best.")
+    best_encoder = _entry("encoders/best.safetensors", "The step that a monitor has found best.")
     start_encoder = _entry("encoders/start.safetensors", "With --val, the encoder before the first step.")
     last_encoder = _entry("encoders/last.safetensors", "With --val, the encoder after the last step.")
     checkpoints = _entry("checkpoints", "The folder that has a folder for each checkpoint.")

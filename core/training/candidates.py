@@ -44,7 +44,7 @@ def blend(start: Tensor, trained: Tensor, share: float) -> Tensor:
 
 def save_candidates(folder: RunFolder, measured: Mapping[Candidate, ValFeatures]) -> None:
     """Writes the features of --val under each candidate, whole or not at all."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for (step, share), (_, features, positions) in measured.items():
         tensors |= {f"{step}/{share}/features": features, f"{step}/{share}/positions": positions}
     with atomically(folder.val_candidates) as partial:

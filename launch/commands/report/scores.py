@@ -42,8 +42,8 @@ def read_validation_outcome(folder: RunFolder) -> Record | None:
 def validation_section(outcome: Record) -> dict[str, Any]:
     """The template's values for that outcome."""
     rows = [("The last step", outcome, "end")]
-    kept = outcome.get("kept")
-    was_chosen = kept is not None and kept["best_of"] > 1
+    kept = outcome.get("kept", {})
+    was_chosen = kept.get("best_of", 1) > 1
     if was_chosen and kept["kind"] != "start":
         rows.append(("The kept encoder", kept, "score"))
     reach = _reach([scores for _, scores, _ in rows])
