@@ -128,6 +128,7 @@ def assert_candidates_are_blends(folder, images, step, trained_file):
     paths = sorted(images.glob("*/*"))
     measured = load_candidates(folder.val_candidates)
     assert {(step, share) for share in (0.25, 0.5, 0.75)} <= measured.keys()
+    assert not measured[step, 0.25].features.allclose(measured[step, 0.75].features, atol=0.01)
     for (_, share), (_, found, positions) in measured.items():
         blended = {name: (1 - share) * start[name].double() + share * trained[name].double() for name in start}
         encoder.network.load_state_dict(blended)
