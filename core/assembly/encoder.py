@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from untaught.core.assembly.builders import build_method
 from untaught.core.assembly.config import LAYOUT, RunConfig
 from untaught.core.assembly.preprocessing import load_view
-from untaught.core.backbones.backbone import Backbone
+from untaught.core.backbones.backbone import Backbone, Backbones, BackboneSettings
 from untaught.core.backbones.description import (
     BackboneDescription,
     DataDescription,
@@ -22,12 +23,21 @@ from untaught.core.backbones.description import (
     Preprocessing,
     parse_description,
 )
+from untaught.core.backbones.foreign.weights import ForeignWeights
+from untaught.core.backbones.pretrained import Pretrained
 from untaught.core.backbones.timm_additions import VECTOR_NETWORK
 from untaught.core.base.code_store import CODE
 from untaught.core.base.plugin_loading import BACKBONES, METHODS, canonical_name
 from untaught.core.base.trust import is_file_name, is_object_name, missing_object, names_own_code, running_only
 from untaught.core.contract.method import Data, Method
-from untaught.core.formats.encoder_file import find_encoder, read_description, read_weights, save_encoder, timm_name
+from untaught.core.formats.encoder_file import (
+    canonical_source,
+    find_encoder,
+    read_description,
+    read_weights,
+    save_encoder,
+    timm_name,
+)
 from untaught.core.formats.run_folder import FORMAT_VERSION
 from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.decoding.normalisation import LARGEST_VALUE, NO_DATA, Normalisation, marks_gaps
@@ -59,6 +69,7 @@ class Encoder(nn.Module):
         image_size: The side of that crop. It follows `--image-size`, whereas `trained_size` stays.
         about: The description as its file stores it, which is enough for `rebuild_network`.
         source: The file or timm name that it was loaded from.
+        provenance: For weights that another library saved, a sentence on what was taken of them and what was left.
         code: The user's own `method` and `backbone` that it was loaded with, so that a verb can load it again.
     """
 
@@ -74,6 +85,7 @@ class Encoder(nn.Module):
         self.trained_size = view.pixels
         self.about = about
         self.source: str | None = None
+        self.provenance: str | None = None
         self.code: dict[str, Any] = {}
         self.takes_vectors = parse_description(about).backbone.name == VECTOR_NETWORK
 
@@ -209,9 +221,10 @@ def load_encoder(encoder: str | Path | Mapping[str, Any], method: Any = None, ba
 
     Args:
         encoder: A run folder, what `pretrain` returned, an encoder's file, or the name of a pretrained timm model.
-            A fitted model's folder, or what `fit` returned, gives that model's encoder.
+            A fitted model's folder, or what `fit` returned, gives that model's encoder. It may also be a model of
+            the Hugging Face Hub, by name or as a folder, or the checkpoint of a method such as DINO or MoCo.
         method: Your own method, if it has an `encoder()` of its own.
-        backbone: Your own backbone.
+        backbone: Your own backbone, or the architecture of a checkpoint that does not show it.
     """
     source = run_in_result(encoder) if isinstance(encoder, Mapping) else encoder
     if not isinstance(source, str | os.PathLike):
@@ -220,6 +233,9 @@ def load_encoder(encoder: str | Path | Mapping[str, Any], method: Any = None, ba
             "file or a timm model's name."
         )
     with torch.device("cpu"), torch.random.fork_rng([]):
+        foreign = ForeignWeights.open(source)
+        if foreign:
+            return _load_foreign(foreign, backbone).eval()
         file = find_encoder(source)
         if file is None:
             return _load_timm_model(timm_name(source)).eval()
@@ -254,23 +270,44 @@ def _load_timm_model(name: str) -> Encoder:
     return encoder
 
 
+def _load_foreign(foreign: ForeignWeights, backbone: Any) -> Encoder:
+    with _allowing({"backbone": backbone}) as own_code:
+        architecture, preprocessing = foreign.describe(own_code.get("backbone", backbone))
+        settings = BackboneSettings.parse(architecture, "backbone.")
+        network = Backbones(settings, preprocessing.image_size, preprocessing.normalisation.channels)()
+    network.number = None  # As a method's teacher, it must not pass for one of that method's own backbones.
+    Pretrained(foreign.source).load_backbones([network])
+
+    about = BackboneDescription(backbone=network.settings, arguments=network.arguments).as_stored()
+    encoder = Encoder(network, preprocessing.normalisation, view_of(preprocessing), about)
+    encoder.source = canonical_source(foreign.source)
+    encoder.provenance = foreign.provenance(network.model, settings.name)
+    if backbone is not None:
+        encoder.code = {"backbone": settings.name if isinstance(backbone, str) else backbone}
+    return encoder
+
+
+@contextmanager
+def _allowing(code: dict[str, Any]) -> Iterator[dict[str, str]]:
+    """Within it, no user's code may run but what the caller gave as `method` and `backbone`. It yields their names."""
+    with CODE.scope() as scope:
+        names = {}
+        for key, given in code.items():
+            plugins = METHODS if key == "method" else BACKBONES
+            if given is not None:
+                names[key] = canonical_name(given) if isinstance(given, str) else plugins.name_of(given, scope)
+        own_code = {key: name for key, name in names.items() if names_own_code(name)}
+        with running_only(own_code.values()):
+            yield own_code
+
+
 def _load_file(file: Path, code: dict[str, Any]) -> Encoder:
     """`code` has what the caller gave as `method` and `backbone`."""
     about = read_description(file)
-    if not about:
-        raise UserError(f"{file} is damaged, or is not an encoder that untaught saved.")
-
-    with CODE.scope() as scope:
-        names = {}
-        for key, plugins in (("method", METHODS), ("backbone", BACKBONES)):
-            if code[key] is not None:
-                names[key] = (
-                    canonical_name(code[key]) if isinstance(code[key], str) else plugins.name_of(code[key], scope)
-                )
-        own_code = {key: name for key, name in names.items() if names_own_code(name)}
+    assert about  # Any other file is foreign.
+    with _allowing(code) as own_code:
         _use_given_code(about, own_code)
-        with running_only(own_code.values()):
-            network = rebuild_network(about)
+        network = rebuild_network(about)
 
     try:
         network.load_state_dict(read_weights(file))

@@ -1,51 +1,54 @@
 """`--init`: loads pretrained weights into a method's backbones. They fit whole, or the run does not start."""
 
-import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import timm
 import torch
-from safetensors import SafetensorError
-from timm.models import SwinTransformer, adapt_input_conv, swin_transformer, vision_transformer
-from torch import Tensor, nn
+from timm.models import Eva, SwinTransformer, adapt_input_conv, eva, swin_transformer, vision_transformer
+from torch import nn
 
 from untaught.core.backbones.backbone import Backbone
 from untaught.core.backbones.description import BackboneDescription, MethodDescription, describe_file
+from untaught.core.backbones.foreign.selection import under_prefix
+from untaught.core.backbones.foreign.tensor_files import Weights
+from untaught.core.backbones.foreign.weights import ForeignWeights
 from untaught.core.backbones.timm_additions import first_convolution
 from untaught.core.formats.encoder_file import find_encoder, read_weights, timm_name
 from untaught.data_pipeline.base.errors import UserError
-from untaught.data_pipeline.storage.files import local_copy
 
-Weights = dict[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
 
 # Of the arguments that a method chose for its backbone, these decide which weights there are.
 _ARGUMENTS_THAT_SHAPE_WEIGHTS = ("img_size", "patch_size", "class_token", "global_pool", "fc_norm", "batch_norm")
-# What safetensors, torch.load and timm raise for a file that is no state dict.
-_UNREADABLE = (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, ValueError, AttributeError, LookupError)
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    """`--init` as the user gave it: a timm name, a run folder, an encoder's file or a plain state dict's file."""
+    """`--init`: a timm name, a run folder, an encoder's file, or `ForeignWeights`."""
 
     source: str
 
-    def defaults(self) -> dict[str, Any]:
+    def defaults(self, chosen_backbone: str | None = None) -> dict[str, Any]:
         """The backbone, image size and normalisation that these weights were trained with, as far as they say."""
+        foreign = ForeignWeights.open(self.source)
+        if foreign:
+            architecture, preprocessing = foreign.describe(chosen_backbone)
+            stated = preprocessing.model_dump(mode="json", include=preprocessing.model_fields_set)
+            known = {key: stated[key] for key in ("image_size", "normalisation") if key in stated}
+            own_size = {"img_size": known["image_size"]} if "image_size" in known else {}
+            return {"backbone": own_size | architecture, **known}
+
         file = find_encoder(self.source)
-        if file is None:
+        description = describe_file(file) if file else None
+        if description is None:
             name = timm_name(self.source)
             data = timm.models.get_pretrained_cfg(name)
             size = data.input_size[-1]
             normalisation = {"mean": data.mean, "std": data.std}
             return {"backbone": {"name": name, "img_size": size}, "image_size": size, "normalisation": normalisation}
 
-        description = describe_file(file)
-        if description is None:
-            return {}
         backbone = {"img_size": description.image_size} | description.backbone.model_dump()
         if isinstance(description, BackboneDescription):
             arguments = description.arguments.items()
@@ -53,34 +56,39 @@ class Pretrained:
         normalisation = description.normalisation.model_dump(mode="json", exclude_unset=True)
         return {"backbone": backbone, "image_size": description.image_size, "normalisation": normalisation}
 
-    @torch.no_grad()
     def load_into(self, method: Any) -> None:
         """Teachers' copies get the weights too. On the meta device this only checks that they fit."""
         backbones = factory_built(method)
-        needed = len({backbone.number for backbone in backbones})
+        if not backbones:
+            raise UserError(f"This method has no backbone to take the weights of {self.source}.")
+        self.load_backbones(backbones)
         with torch.device("cpu"):
-            state_dicts = self._read()
-            if not needed or len(state_dicts) not in (1, needed):
-                raise UserError(
-                    f"--init {self.source} holds {len(state_dicts)} backbones, and this method has {needed}."
-                )
-            for backbone in backbones:
-                own = state_dicts[(backbone.number or 0) % len(state_dicts)]  # A single one serves every backbone.
-                weights = _adapted(own, backbone)
-                self._require_fit(weights, backbone)
-                copy_weights(weights, backbone.model)
             self._load_whole_encoder(method.encoder())
 
-    def _read(self) -> list[Weights]:
+    @torch.no_grad()
+    def load_backbones(self, backbones: Sequence[Backbone]) -> None:
+        """Each backbone gets the state dict with its `number`, or the only one that there is."""
+        needed = len({backbone.number for backbone in backbones})
+        with torch.device("cpu"):
+            state_dicts = self._read(backbones[0].model)
+            if len(state_dicts) not in (1, needed):
+                raise UserError(f"{self.source} holds {len(state_dicts)} backbones, and this method has {needed}.")
+            for backbone in backbones:
+                weights = _adapted(state_dicts[(backbone.number or 0) % len(state_dicts)], backbone)
+                self._require_fit(weights, backbone)
+                copy_weights(weights, backbone.model)
+
+    def _read(self, model: nn.Module) -> list[Weights]:
         """One state dict for each backbone that the source holds."""
+        foreign = ForeignWeights.open(self.source)
+        if foreign:
+            return [foreign.select_for(model).weights]
         file = find_encoder(self.source)
-        if file is None:
+        description = describe_file(file) if file else None
+        if file is None or description is None:
             return [Backbone.download(timm_name(self.source)).model.state_dict()]
-        weights = _read_state_dict(file)
-        description = describe_file(file)
-        if description is None:
-            return [weights]
-        return [_under_prefix(weights, prefix) for prefix in description.weight_prefixes]
+        weights = read_weights(file)
+        return [under_prefix(weights, prefix) for prefix in description.weight_prefixes]
 
     def _load_whole_encoder(self, encoder: nn.Module) -> None:
         """Where the saved encoder has heads beside its backbones, and this one is made alike, they are loaded too."""
@@ -101,8 +109,8 @@ class Pretrained:
             f"{name} is {there.get(name, 'absent')} there and {here.get(name, 'absent')} here" for name in different[:3]
         )
         raise UserError(
-            f"--init {self.source} does not fit {backbone.settings.name} as this method builds it: "
-            f"{len(different)} tensors differ ({examples}). {_advice(different, there, backbone)}"
+            f"{self.source} does not fit {backbone.settings.name} as this method builds it: "
+            f"{len(different)} tensors differ ({examples}). {_advice(different, backbone)}"
         )
 
 
@@ -124,36 +132,10 @@ def _shapes(weights: Weights) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in weights.items() if not name.endswith("num_batches_tracked")}
 
 
-def _under_prefix(weights: Weights, prefix: str) -> Weights:
-    return {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
-
-
-def _advice(different: list[str], given: Shapes, backbone: Backbone) -> str:
+def _advice(different: list[str], backbone: Backbone) -> str:
     if not backbone.changes["batch_norm"] and any("running_mean" in name for name in different):
         return "This method works without BatchNorm, so it needs weights that have none, such as a ViT's."
-    for name in given:
-        if name.endswith(f".{different[0]}"):
-            return f"Its names have the prefix {name.removesuffix(different[0])!r}. Save them without it."
     return "Give the --backbone that the weights are for."
-
-
-def _read_state_dict(file: Path) -> Weights:
-    """Never unpickles anything but tensors."""
-    try:
-        with local_copy(file) as local:
-            weights = timm.models.load_state_dict(str(local), weights_only=True)
-        others = [name for name, value in weights.items() if not isinstance(value, Tensor)]
-    except _UNREADABLE:
-        raise UserError(
-            f"--init {file} is not a state dict. It must hold named tensors alone, from safetensors or torch.save."
-        ) from None
-    if others:
-        message = f"--init {file} is not a state dict: {others[0]!r} is no tensor."
-        nested = [repr(name) for name in others if isinstance(weights[name], dict)]
-        if nested:
-            message += f" Save what is under {' or '.join(nested)} as a file of its own."
-        raise UserError(message)
-    return weights
 
 
 def _adapted(weights: Weights, backbone: Backbone) -> Weights:
@@ -188,6 +170,8 @@ def _without_classifier(weights: Weights, model: nn.Module) -> Weights:
 
 
 def _with_resized_positions(weights: Weights, backbone: Backbone) -> Weights:
+    if isinstance(backbone.model, Eva):
+        return eva.checkpoint_filter_fn(weights, backbone.model)
     if backbone.is_vit:
         return vision_transformer.checkpoint_filter_fn(weights, backbone.model)
     if isinstance(backbone.model, SwinTransformer):

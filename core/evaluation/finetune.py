@@ -9,11 +9,12 @@ from pydantic import Field
 from torch import Tensor, nn
 from typing_extensions import override
 
-from untaught.core.assembly.encoder import load_encoder, rebuild_network
+from untaught.core.assembly.encoder import rebuild_network
 from untaught.core.backbones.backbone import Backbone, Backbones
+from untaught.core.backbones.pretrained import Pretrained
 from untaught.core.contract.method import Data, Loss, Method, Recipe
 from untaught.core.contract.step import Step
-from untaught.core.formats.encoder_file import find_encoder, read_weights
+from untaught.core.formats.encoder_file import find_encoder, read_description, read_weights
 from untaught.core.optim.segments import Rule, layer_decay
 from untaught.core.optim.settings import Optimizer
 from untaught.data_pipeline.base.settings import Settings
@@ -42,10 +43,14 @@ class Transfer(Method):
     @override
     def initialise(self, source: str) -> None:
         file = find_encoder(source)
-        # A file is read without `load_encoder`, which would want the user's own code named again.
-        weights = read_weights(file) if file else load_encoder(source).network.state_dict()
-        for name, tensor in self.network.state_dict().items():
-            tensor.copy_(weights[name])
+        # Neither way uses `load_encoder`, which would want the user's own code named again.
+        if file and read_description(file):
+            weights = read_weights(file)
+            for name, tensor in self.network.state_dict().items():
+                tensor.copy_(weights[name])
+        else:
+            assert isinstance(self.network, Backbone)  # Only an encoder of untaught's can be anything else.
+            Pretrained(source).load_backbones([self.network])
 
     @override
     def rules(self) -> list[Rule]:

@@ -1,6 +1,7 @@
 """An encoder's file: its weights as safetensors, and in the metadata a description of how to rebuild it.
 
-Wherever an encoder is taken, its `source` is a run folder, such a file, or the name of a pretrained timm model.
+Wherever an encoder is taken, its `source` is a run folder, such a file, the name of a pretrained model in timm or on
+the Hugging Face Hub, or a folder or file of weights that another library saved.
 
 A fitted model's file is an encoder's file that also holds a head, and a second description. So it can be taken as an
 encoder too, and one rename replaces the whole model.
@@ -15,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from untaught.core.formats.hub import CONFIG_FILE, HUB_SCHEME, TIMM_OWNER, WEIGHT_FILES, hub_repository
 from untaught.core.formats.run_folder import RunFolder, check_format
 from untaught.data_pipeline.base.errors import UserError, did_you_mean
 from untaught.data_pipeline.storage.files import as_path, atomically, local_copy, naming_read_errors
@@ -25,7 +27,6 @@ NO_WEIGHTS = "none"  # `--init none` starts from random weights, even where the 
 _METADATA_KEY = "untaught"
 _MODEL_KEY = "untaught_model"
 _HEAD_PREFIX = "untaught_head."
-_HUB_PREFIX = "timm/"  # As in timm/resnet18.a1_in1k, the model's name on Hugging Face.
 
 
 def save_encoder(file: Path, weights: dict[str, Tensor], about: dict[str, Any]) -> None:
@@ -78,14 +79,25 @@ def read_head(file: Path) -> dict[str, Tensor]:
 
 
 def encoder_in(folder: Path) -> Path:
-    """Where a run's folder or a fitted model's folder has its encoder. There may be no such file."""
-    model = folder / MODEL_FILE
-    return model if model.exists() else RunFolder(folder).encoder
+    """Where the folder of a run, a fitted model or a model of the hub has its encoder. There may be no such file."""
+    of_a_run = RunFolder(folder).encoder
+    candidates = (folder / MODEL_FILE, of_a_run, *(folder / name for name in WEIGHT_FILES))
+    return next((file for file in candidates if file.exists()), of_a_run)
+
+
+def _source_path(source: str | Path) -> Path:
+    """In the hub's cache a model's weights are a link to a blob, and only the link has the config beside it."""
+    given = Path(source).expanduser()
+    if given.name in WEIGHT_FILES and given.is_symlink() and given.with_name(CONFIG_FILE).exists():
+        return as_path(given.parent) / given.name
+    return as_path(source)
 
 
 def find_encoder(source: str | Path) -> Path | None:
     """The file that a run's folder, a model's folder or a file's name stands for, or None if there is no such path."""
-    path = as_path(source)
+    if hub_repository(str(source)):
+        return None
+    path = _source_path(source)
     with naming_read_errors(path):
         if not path.exists():
             return None
@@ -98,7 +110,8 @@ def find_encoder(source: str | Path) -> Path | None:
 def run_of(source: str) -> RunFolder | None:
     """The run that an encoder's file belongs to. The file is in the run's folder, or in its `encoders/`."""
     file = find_encoder(source)
-    if file is None or file.name == MODEL_FILE:  # A model's folder may lie within a run's, and is no part of it.
+    # A model's folder or an export may lie within a run's, and is no part of it.
+    if file is None or file.name in (MODEL_FILE, *WEIGHT_FILES):
         return None
     runs = map(RunFolder, file.parents[:2])
     return next((run for run in runs if run.config.exists()), None)
@@ -106,19 +119,22 @@ def run_of(source: str) -> RunFolder | None:
 
 def canonical_source(source: str | Path) -> str:
     """A name for an encoder that means the same in any working directory."""
-    if names_a_timm_model(str(source)):
+    repository = hub_repository(str(source))
+    if repository:
+        return HUB_SCHEME + repository
+    if names_a_published_model(str(source)):
         return str(source)
-    return str(as_path(source))
+    return str(_source_path(source))
 
 
-def names_a_timm_model(source: str) -> bool:
-    """By the name alone. Whether the model has pretrained weights is for `timm_name` to say."""
-    return timm.is_model(source) or source.startswith(_HUB_PREFIX)
+def names_a_published_model(source: str) -> bool:
+    """Whether it is timm's name or the hub's for a model, and no path. The model need not exist."""
+    return timm.is_model(source) or source.startswith(TIMM_OWNER) or bool(hub_repository(source))
 
 
 def timm_name(source: str | Path) -> str:
     """timm's name for a source that is no path. Raises unless timm has pretrained weights for it."""
-    name = str(source).removeprefix(_HUB_PREFIX)
+    name = str(source).removeprefix(TIMM_OWNER)
     if not timm.is_model(name):
         raise UserError(
             f"{source} is neither a run folder, a file nor the name of a timm model."

@@ -94,6 +94,8 @@ class Runner:
     def encoder(self) -> Encoder:
         """Loaded on first use, for the image size that was asked for."""
         encoder = load_encoder(self.settings.encoder, **self.settings.code)
+        if encoder.provenance:
+            self.console.print(encoder.provenance)
         size = self.settings.image_size
         if size:
             encoder.view = encoder.view.but(size=size)

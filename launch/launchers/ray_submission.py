@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from untaught.core.assembly.config import Layout, RunConfig
 from untaught.core.base.trust import names_own_code
-from untaught.core.formats.encoder_file import NO_WEIGHTS, names_a_timm_model
+from untaught.core.formats.encoder_file import NO_WEIGHTS, names_a_published_model
 from untaught.data_pipeline.base.errors import UserError, did_you_mean
 from untaught.data_pipeline.sources.discovery import listed
 from untaught.data_pipeline.storage.remote import is_remote, refuse_credentials
@@ -77,7 +77,7 @@ def _locations(out: str, asked: dict[str, Any]) -> list[str]:
         locations += listed(asked.get(key) or [])
     locations += filter(names_own_code, code_names_in(asked))
     for weights in (asked.get("init"), asked.get("method", {}).get("teacher")):
-        if weights and weights != NO_WEIGHTS and not names_a_timm_model(str(weights)):
+        if weights and weights != NO_WEIGHTS and not names_a_published_model(str(weights)):
             locations.append(str(weights))
     return locations
 

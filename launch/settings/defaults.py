@@ -183,16 +183,16 @@ def _pretrained_settings(draft: RunConfig, asked: Mapping[str, Any]) -> Layer:
     """`--init` brings its own architecture, image size and normalisation, in the place of the recipe's."""
     if not draft.init:
         return {}
-    settings = deep_merge({"backbone": {"small_stem": False}}, Pretrained(draft.init).defaults())
-    backbone = settings["backbone"].get("name", "")
-    if names_own_code(backbone) and not asked.get("backbone", {}).get("name"):
+    chosen = asked.get("backbone", {}).get("name")
+    settings = deep_merge({"backbone": {"small_stem": False}}, Pretrained(draft.init).defaults(chosen))
+    backbone = settings["backbone"]["name"]
+    if names_own_code(backbone) and not chosen:
         raise UserError(
             f"--init {draft.init} is built by code in {backbone}. If you trust it, name it with --backbone."
         )
 
     # A network that takes any size is built for the weights' own, and so keeps all of their positions.
-    arguments = examine(asked.get("backbone", {}).get("name") or backbone or draft.backbone.name).arguments
-    if not arguments & ANY_SIZE.keys():
+    if not examine(chosen or backbone).arguments & ANY_SIZE.keys():
         settings["backbone"].pop("img_size", None)
     return settings
 

@@ -28,6 +28,7 @@ from untaught.launch.settings.canonical import canonical_settings
 from untaught.launch.settings.defaults import Layer, fitting_batch_size, fixed_workers, new_run_defaults
 from untaught.launch.settings.freezing import as_defaults, freeze, with_views
 from untaught.launch.settings.from_run import check_origin, inherited_defaults, open_origin
+from untaught.launch.settings.provenance import show_provenance
 from untaught.launch.settings.saved_run import (
     changed_settings,
     keep_earlier_choices,
@@ -65,6 +66,8 @@ def resolve(
             resolved = _resolve_from_run(asked, find_data)
         else:
             resolved = _resolve_new(asked, find_data)
+            if console:
+                show_provenance(resolved.config, console)
         for monitor in resolved.config.monitors or ():
             require_named(monitor, "monitor")
     return resolved

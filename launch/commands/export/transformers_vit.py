@@ -1,7 +1,6 @@
 """From timm's `VisionTransformer` to the checkpoints of transformers' ViT, DINOv2 and DINOv2 with registers.
 
-The weights get the names that the checkpoints on the Hugging Face Hub have, which stay the same when the library
-renames its modules. Shapes: d is the width of a token.
+Shapes: d is the width of a token.
 """
 
 from typing import Any
@@ -9,21 +8,20 @@ from typing import Any
 import torch
 from timm.layers import Attention, GluMlp, Mlp, PatchEmbed, resample_abs_pos_embed
 from timm.models.vision_transformer import Block, VisionTransformer
-from torch import Tensor, nn
+from torch import nn
 
-Weights = dict[str, Tensor]
+from untaught.core.backbones.foreign.tensor_files import Weights
+from untaught.core.backbones.foreign.transformers_names import (
+    BLOCKS,
+    DINOV2_LAYERS,
+    LAYER_SCALES,
+    OUTER_NAMES,
+    QKV_LAYERS,
+    SWIGLU_LAYERS,
+    VIT_LAYERS,
+)
 
 _CLASS_PREFIXES = {"vit": "ViT", "dinov2": "Dinov2", "dinov2_with_registers": "Dinov2WithRegisters"}
-# For each layer of timm's block, its name in transformers.
-_VIT_LAYERS = {
-    "norm1": "layernorm_before",
-    "attn.proj": "attention.output.dense",
-    "norm2": "layernorm_after",
-    "mlp.fc1": "intermediate.dense",
-    "mlp.fc2": "output.dense",
-}
-_DINOV2_LAYERS = {name: name for name in _VIT_LAYERS} | {"attn.proj": "attention.output.dense"}
-_SWIGLU_LAYERS = _DINOV2_LAYERS | {"mlp.fc1": "mlp.weights_in", "mlp.fc2": "mlp.weights_out"}
 
 
 def is_plain_vit(model: Any) -> bool:
@@ -59,8 +57,8 @@ def convert_vit(vit: Any, image_size: int, head: nn.Linear | None) -> tuple[dict
     config = _config(vit, model_type, image_size)
     weights = _embeddings(vit, model_type, image_size)
     for number, block in enumerate(vit.blocks):
-        weights |= _prefixed(f"encoder.layer.{number}", _block_weights(block, model_type))
-    weights |= vit.norm.state_dict(prefix="layernorm.")
+        weights |= _prefixed(f"{BLOCKS}.{number}", _block_weights(block, model_type))
+    weights |= _prefixed(OUTER_NAMES["norm"], vit.norm.state_dict())
 
     if head is None:
         config["architectures"] = [f"{_CLASS_PREFIXES[model_type]}Model"]
@@ -132,33 +130,33 @@ def _embeddings(vit: Any, model_type: str, image_size: int) -> Weights:
     grid = [image_size // side for side in vit.patch_embed.patch_size]
     positions = resample_abs_pos_embed(positions, grid, list(vit.patch_embed.grid_size), prefix_count)
 
-    weights = vit.patch_embed.proj.state_dict(prefix="patch_embeddings.projection.")
-    weights["cls_token"] = vit.cls_token
-    weights["position_embeddings"] = torch.cat([positions[:, :1], positions[:, prefix_count:]], 1)
+    weights = _prefixed(OUTER_NAMES["patch_embed.proj"], vit.patch_embed.proj.state_dict())
+    weights[OUTER_NAMES["cls_token"]] = vit.cls_token
+    weights[OUTER_NAMES["pos_embed"]] = torch.cat([positions[:, :1], positions[:, prefix_count:]], 1)
     if model_type != "vit":
-        weights["mask_token"] = torch.zeros(1, vit.embed_dim)
+        weights[OUTER_NAMES["mask_token"]] = torch.zeros(1, vit.embed_dim)
     if vit.reg_token is not None:
-        weights["register_tokens"] = vit.reg_token + positions[:, 1:prefix_count]
-    return _prefixed("embeddings", weights)
+        weights[OUTER_NAMES["register_tokens"]] = vit.reg_token + positions[:, 1:prefix_count]
+    return weights
 
 
 def _block_weights(block: Any, model_type: str) -> Weights:
     if model_type == "vit":
-        layers = _VIT_LAYERS
+        layers = VIT_LAYERS
     elif _has_swiglu(block):
-        layers = _SWIGLU_LAYERS
+        layers = SWIGLU_LAYERS
     else:
-        layers = _DINOV2_LAYERS
+        layers = DINOV2_LAYERS
     weights: Weights = {}
     for ours, theirs in layers.items():
         weights |= block.get_submodule(ours).state_dict(prefix=f"{theirs}.")
     for kind, joined in block.attn.qkv.state_dict().items():
-        for name, part in zip(("query", "key", "value"), joined.chunk(3), strict=True):
-            weights[f"attention.attention.{name}.{kind}"] = part
+        for name, part in zip(QKV_LAYERS, joined.chunk(3), strict=True):
+            weights[f"{name}.{kind}"] = part
     if model_type != "vit":
         no_scaling = torch.ones_like(block.norm1.weight)
-        weights["layer_scale1.lambda1"] = getattr(block.ls1, "gamma", no_scaling)
-        weights["layer_scale2.lambda1"] = getattr(block.ls2, "gamma", no_scaling)
+        weights[LAYER_SCALES["ls1.gamma"]] = getattr(block.ls1, "gamma", no_scaling)
+        weights[LAYER_SCALES["ls2.gamma"]] = getattr(block.ls2, "gamma", no_scaling)
     return weights
 
 

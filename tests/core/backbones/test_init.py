@@ -9,9 +9,11 @@ from safetensors.torch import save_file
 from support import assert_identical, contents, train, trainer
 
 from untaught.core import UserError, load_encoder
+from untaught.core.contract.registry import load_method
 from untaught.core.formats.run_folder import RunFolder
 from untaught.launch import pretrain
 from untaught.launch.commands.check_method.command import TINY_VIT
+from untaught.launch.settings.resolve import resolve
 
 QUIET = {"set": {"tracking": "none", "loader": "torch"}, "quiet": True, "batch_size": 16}
 
@@ -106,11 +108,40 @@ def test_the_default_size_suits_the_patches(photos, tmp_path):
     assert trainer(photos, tmp_path, "dinov2", **settings).config.image_size == 98
 
 
-@pytest.mark.parametrize(("nested", "named"), [(True, "under 'teacher'"), (False, "prefix 'backbone.'")])
-def test_weights_under_a_key_or_a_prefix_are_refused_by_that_name(images, tmp_path, nested, named):
-    weights = {
-        f"backbone.{name}": x for name, x in trainer(images, tmp_path).method.backbone.model.state_dict().items()
-    }
-    torch.save({"teacher": weights} if nested else weights, tmp_path / "weights.pth")
-    with pytest.raises(UserError, match=named):
-        train(images, tmp_path / "run", init=str(tmp_path / "weights.pth"))
+@pytest.mark.parametrize("method", ["mae", "ijepa", "dinov2"])
+def test_at_another_size_the_start_gives_the_features_of_its_source(images, tmp_path, method):
+    first = train(images, tmp_path / "first", "dino", image_size=24, max_steps=0)["run"]
+    run = trainer(images, tmp_path / "second", method, backbone=TINY_VIT, init=first, image_size=16, max_steps=1)
+    for size in (16, 24, 32):
+        pixels = torch.rand(2, 3, size, size)
+        assert run.method.backbone.eval().tokens(pixels).allclose(load_encoder(first).network.tokens(pixels), atol=1e-5)
+    run.method.train()
+    assert next(run.steps())["loss"].isfinite()
+
+
+def test_the_defaults_suit_good_weights_and_the_users_settings_win(images, tmp_path):
+    first = train(images, tmp_path / "first", "dino", image_size=24, max_steps=0)["run"]
+
+    def config(**asked):
+        return resolve(RunFolder(tmp_path / "no"), {"data": str(images), "method": "dinov2", "init": first, **asked})[0]
+
+    usual = config()
+    assert (usual.image_size, usual.unfreeze.after, usual.optimizer.final_weight_decay) == (24, 0.1, None)
+    assert config(image_size=96).method.drop_path == 0.1
+    own = config(unfreeze={"after": 0}, method={"name": "dinov2", "drop_path": 0.4})
+    assert (own.unfreeze.after, own.unfreeze.ramp, own.method.drop_path) == (0, 0.1, 0.4)
+
+
+def test_a_recipe_may_name_the_weights_that_it_is_for(images, tmp_path, monkeypatch):
+    first = train(images, tmp_path / "first", "dino", max_steps=0)["run"]
+    method = load_method("simclr")
+    monkeypatch.setattr(method, "recipe", method.recipe.but({"init": first}))
+
+    def config(**asked):
+        return resolve(RunFolder(tmp_path / "no"), {"data": str(images), "method": "simclr", **asked})[0]
+
+    ours, random = config(), config(init="none", backbone=TINY_VIT)
+    assert (ours.init, ours.backbone.name, random.init) == (first, TINY_VIT["name"], None)
+    assert (ours.optimizer, ours.unfreeze) == (random.optimizer, random.unfreeze)
+    with pytest.raises(UserError, match="timm has none for --backbone convnet_tiny"):
+        config(backbone="convnet_tiny")
