@@ -273,7 +273,7 @@ def _load_timm_model(name: str) -> Encoder:
 def _load_foreign(foreign: ForeignWeights, backbone: Any) -> Encoder:
     with _allowing({"backbone": backbone}) as own_code:
         architecture, preprocessing = foreign.describe(own_code.get("backbone", backbone))
-        settings = BackboneSettings.parse(architecture, "backbone.")
+        settings = BackboneSettings.parse(architecture | {"authors_pooling": True}, "backbone.")
         network = Backbones(settings, preprocessing.image_size, preprocessing.normalisation.channels)()
     network.number = None  # As a method's teacher, it must not pass for one of that method's own backbones.
     Pretrained(foreign.source).load_backbones([network])

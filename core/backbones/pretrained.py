@@ -36,7 +36,7 @@ class Pretrained:
         if foreign:
             architecture, preprocessing = foreign.describe(chosen_backbone)
             stated = preprocessing.model_dump(mode="json", include=preprocessing.model_fields_set)
-            known = {key: stated[key] for key in ("image_size", "normalisation") if key in stated}
+            known: dict[str, Any] = {key: stated[key] for key in ("image_size", "normalisation") if key in stated}
             own_size = {"img_size": known["image_size"]} if "image_size" in known else {}
             return {"backbone": own_size | architecture, **known}
 

@@ -64,7 +64,7 @@ Rankings = Annotated[str | Path | None, Option("A table of queries, items and th
 Encoder = Annotated[
     "EncoderSource",
     Option(
-        "A run's folder, an encoder's file, or the name of a pretrained timm model.",
+        "A run's folder, a file of weights, or a pretrained model of timm or the Hugging Face Hub.",
         "ENCODER",
         in_python=ALSO_AN_ENCODER,
     ),
@@ -102,7 +102,7 @@ Backbone = Annotated[
 Teacher = Annotated[
     "EncoderSource | None",
     Option(
-        "The timm model or the run that the method distill learns from.",
+        "The pretrained model, the file or the run that the method distill learns from.",
         "ENCODER",
         MODEL,
         in_python=ALSO_AN_ENCODER,

@@ -40,7 +40,12 @@ def pretrain(
     backbone: options.Backbone = None,
     init: Annotated[
         "EncoderSource | None",
-        Option("Start from the weights of a timm model, a file or a run.", "WEIGHTS", MODEL, in_python=ALSO_AN_ENCODER),
+        Option(
+            "Start from a model of timm or the Hugging Face Hub, a file or a run. With none, from random weights.",
+            "WEIGHTS",
+            MODEL,
+            in_python=ALSO_AN_ENCODER,
+        ),
     ] = None,
     from_: Annotated[
         "RunSource | None",

@@ -26,7 +26,7 @@ _VIT_TENSORS = {
     "blocks.0.mlp.fc2.weight",
 }
 # By the blocks in each stage, whether they are bottlenecks, and the channels (out, in) of the first 3 × 3 convolution.
-_RESNETS = {
+_RESNETS: dict[tuple[tuple[int, ...], bool, tuple[int, int]], str] = {
     ((2, 2, 2, 2), False, (64, 64)): "resnet18",
     ((3, 4, 6, 3), False, (64, 64)): "resnet34",
     ((2, 2, 2, 2), True, (64, 64)): "resnet26",
