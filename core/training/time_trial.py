@@ -150,8 +150,7 @@ class _Trial:
             passes["look"] = Pass(self._time(inputs.sample_features), partial(looks, interval=LOOK_EVERY))
         if config.val:
             index = load_index(self._folder.val_index.open("rb"))
-            sample = torch.arange(min(len(index), self._sample_size))
-            per_image = self._time(partial(inputs.val_features, index, sample)) / len(sample)
+            per_image = self.time_per_item(lambda count: inputs.val_features(index, torch.arange(count)), len(index))
             labels = ValLabels.load(self._folder)
             images = partial(val_images_embedded, self._loop, labels, len(index), config.val_every)
             passes["an image of val"] = Pass(per_image, images)

@@ -69,11 +69,14 @@ def measured(monkeypatch):
 @pytest.mark.parametrize(("method", "more"), [("mocov2", {"precision": "fp16"}), ("deepcluster", {})], ids=str)
 def test_a_timed_run_is_bit_for_bit_the_run_of_its_steps(images, tmp_path, measured, method, more):
     more = {"image_size": 16, "batch_size": 8, **more}
+    if method == "deepcluster":
+        more["val"] = str(images)
     result = train(images, tmp_path / "timed", method, time="3.5h", **more)
     train(images, tmp_path / "counted", method, max_steps=3, **more)
     assert result["max_steps"] == result["step"] == 3
     assert_identical(contents(tmp_path / "timed", 3), contents(tmp_path / "counted", 3))
-    assert ("refresh" in measured[0].passes) == (method == "deepcluster")
+    extra_passes = set(measured[0].passes) - {"look", "save"}
+    assert extra_passes == ({"refresh", "an image of val"} if method == "deepcluster" else set())
 
 
 def test_the_length_is_shown_and_saved_and_then_holds(images, tmp_path, measured, capsys):
