@@ -58,6 +58,8 @@ def shrunk(arguments):
         words += ["--max-steps=3", "--batch-size=8"]
     if verb == "pretrain" and "--config" in words:
         words += ["--image-size=28", *(TINY_VIT if "mae-vit-h" in words else ["--backbone=convnet_tiny"])]
+    if verb == "pretrain" and "--init" in words and "--image-size" not in words:
+        words.append("--image-size=28")  # Pretrained weights would bring their own, of 224 px.
     if verb == "compare":
         length = ["--time=1s"] if "--time" in arguments else ["--max-steps=2"]
         words = [*words, *length, "--backbone=convnet_tiny", "--batch-size=8", "--no-baselines"]
@@ -65,4 +67,5 @@ def shrunk(arguments):
 
 
 def shrunk_python(code):
+    code = re.sub(r'\binit="[^"]+"', r"\g<0>, image_size=28", code)
     return re.sub(r'epochs=\d+|\btime="\w+"', "epochs=1", code)
