@@ -128,8 +128,8 @@ def canonical_source(source: str | Path) -> str:
 
 
 def names_a_published_model(source: str) -> bool:
-    """Whether it is timm's name or the hub's for a model, and no path. The model need not exist."""
-    return timm.is_model(source) or source.startswith(TIMM_OWNER) or bool(hub_repository(source))
+    """Whether it names a model of timm or the hub on any machine. A bare OWNER/NAME may be a path on another."""
+    return timm.is_model(source) or source.startswith((TIMM_OWNER, HUB_SCHEME))
 
 
 def timm_name(source: str | Path) -> str:
