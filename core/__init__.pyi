@@ -23,6 +23,8 @@ from .contract.data_names import cut_patches as cut_patches
 from .contract.data_names import lab as lab
 from .contract.data_names import sobel as sobel
 from .contract.data_names import to_device as to_device
+from .contract.fixed_views import FixedViews as FixedViews
+from .contract.fixed_views import FrozenOutputs as FrozenOutputs
 from .contract.method import Data as Data
 from .contract.method import Loss as Loss
 from .contract.method import Method as Method
@@ -41,6 +43,7 @@ from .kernels.tiled_similarity import similarity_logsumexp as similarity_logsume
 from .kernels.tiled_similarity import soft_assign as soft_assign
 from .kernels.tiled_similarity import weighted_logsumexp as weighted_logsumexp
 from .layers.freezing import freeze_all_but_last as freeze_all_but_last
+from .layers.split import Split as Split
 from .optim.segments import Rule as Rule
 from .optim.segments import layer_decay as layer_decay
 from .optim.settings import Optimizer as Optimizer
@@ -68,6 +71,10 @@ from .parts.masks import random_order as random_order
 from .parts.masks import rectangles as rectangles
 from .parts.memory_banks import MemoryBank as MemoryBank
 from .parts.memory_banks import Queue as Queue
+from .parts.neighbour_graph import align as align
+from .parts.neighbour_graph import diffusion_map as diffusion_map
+from .parts.neighbour_graph import explained_share as explained_share
+from .parts.neighbour_graph import stable_directions as stable_directions
 from .parts.positives import Kinship as Kinship
 from .parts.positives import split_into_chunks as split_into_chunks
 from .parts.teacher import Snapshot as Snapshot

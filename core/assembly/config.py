@@ -275,6 +275,9 @@ class RunConfig(Layout):
     cache_size: Size = DEFAULT_SIZE
     """The disk space on each machine for copies of remote data."""
 
+    frozen_cache: Size = "8GB"
+    """The most space in the run folder for frozen networks' outputs, which limits the number of fixed views."""
+
     max_bad_share: float = Field(0.1, ge=0, le=1)
     """The share of unreadable images above which the run stops."""
 

@@ -143,6 +143,11 @@ class Backbone(nn.Module):
         return getattr(patch_embedding, "patch_size", (1,))[0]
 
     @property
+    def takes_any_size(self) -> bool:
+        """Whether it runs on images of another size than the one that it was built for."""
+        return "img_size" not in self.arguments or any(key in self.arguments for key in ANY_SIZE)
+
+    @property
     def smallest_side(self) -> int:
         """The side that leaves the last stage a 2 × 2 map. A smaller view saves little and teaches less."""
         feature_info = [] if self.settings.small_stem else getattr(self.model, "feature_info", [])

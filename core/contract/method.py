@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from untaught.core.backbones.backbone import Backbone, Backbones
 from untaught.core.backbones.pretrained import Pretrained
 from untaught.core.base.clock import Clock
+from untaught.core.contract.fixed_views import FixedViews, FrozenOutputs
 from untaught.core.contract.scan import Scan
 from untaught.core.contract.step import Step
 from untaught.core.optim.segments import Rule
@@ -170,6 +171,8 @@ class Method(nn.Module):
         learns_from_relations: Whether it takes `--pairs` and `--rankings`, and feature vectors as items.
         double_backward: Whether `embed` calls `torch.autograd.grad` with `create_graph`.
         any_size: Whether `embed` takes the smaller views and fewer tokens of `--fast`.
+        relative_cost: Below 1 where a step costs far less than training the encoder on one full-size view of each
+            image. Monitors then look less often.
         embedding: The output of `embed` that monitors watch for a collapse, if there is one of that name.
         collapse_advice: What to tell a user whose run collapses.
         uniform_advice: What to tell a user when the `assignments` are uniform.
@@ -188,6 +191,7 @@ class Method(nn.Module):
     learns_from_relations: ClassVar[bool] = False
     double_backward: ClassVar[bool] = False
     any_size: ClassVar[bool] = True
+    relative_cost: ClassVar[float] = 1.0
 
     embedding: ClassVar[str] = "z"
     collapse_advice: ClassVar[str] = "Try a lower --lr or a longer warm-up, and look at the views with `preview`."
@@ -248,6 +252,25 @@ class Method(nn.Module):
         """Names the step's phase, in a method whose phases differ in cost. `--time` times a few steps of each.
 
         It must depend on the clock alone, and a phase must begin the run or last a fixed share of it.
+        """
+        return None
+
+    def frozen(self, batch: Batch) -> dict[str, Tensor]:
+        """The work on one micro-batch that training never changes, such as a frozen teacher's: named tensors [b, ...].
+
+        Define it together with `fixed_views`. The engine then runs it once for each fixed view, in evaluation mode,
+        and hands the result to `embed` as `batch.frozen`. Where that is empty, `embed` must do the work itself.
+        """
+        raise NotImplementedError
+
+    def fixed_views(self, clock: Clock, room: int) -> FixedViews | None:
+        """Which views to fix in a run of this length, if any. The cache has `room` for so many images × draws."""
+        return None
+
+    def prepare(self, step: Step, outputs: FrozenOutputs) -> str | None:
+        """Derives what it needs from the fixed views' outputs. It runs at every start, so that needs no checkpoint.
+
+        If there is nothing to learn, it returns why. The run then skips to its last step, and shows the reason.
         """
         return None
 

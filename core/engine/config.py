@@ -26,6 +26,7 @@ class MinimalConfig:
     compile: ClassVar[bool] = False
     norm_batch: ClassVar[None] = None
     fast: ClassVar[None] = None
+    frozen_cache: ClassVar[str] = "0MB"
     unfreeze: ClassVar[Unfreeze] = Unfreeze()
 
     @property

@@ -7,6 +7,7 @@ and every change of state is computed and then rolled back with `torch.where` if
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from untaught.core.assembly.builders import seeded
 from untaught.core.base.clock import Clock
 from untaught.core.base.world import World, no_exchange
+from untaught.core.contract.fixed_views import FrozenOutputs
 from untaught.core.contract.method import Loss, Method
 from untaught.core.contract.scan import Embed, Scan
 from untaught.core.contract.step import Step
@@ -108,6 +110,12 @@ class Engine:
     def infer(self, embed: Embed, batch: Batch) -> Tensor:
         """`embed(batch)` in evaluation mode. ZeRO-3 gathers the weights for it, so every worker must call it."""
         return self.sharding.call(lambda: self.passes.infer(embed, batch))
+
+    @torch.no_grad()
+    def frozen(self, batch: Batch) -> Outputs:
+        """The method's `frozen` on one micro-batch. As with `infer`, every worker must call it."""
+        with self.passes.evaluating():
+            return self.sharding.call(lambda: self.method.frozen(batch))
 
     # Gradients.
 
@@ -247,6 +255,12 @@ class Engine:
         step = self.passes.step(clock, _reset=self.reset_module, _read=self.read_parameter)
         with seeded(seed, device=self.world.device):
             self.method.refresh(step, scan)
+
+    @torch.no_grad()
+    def prepare(self, clock: Clock, outputs: FrozenOutputs) -> str | None:
+        """Runs `Method.prepare`. It draws the same random numbers at whichever step the run starts."""
+        with seeded(self.config.seed, "prepare", device=self.world.device):
+            return self.method.prepare(self.step(replace(clock, index=0)), outputs)
 
     def read_parameter(self, parameter: nn.Parameter) -> Tensor:
         """A whole copy of a parameter, however it is sharded. Every worker must call it."""

@@ -67,15 +67,20 @@ class ForwardPasses:
         return loss if isinstance(loss, Loss) else Loss(loss)
 
     def infer(self, embed: Embed, batch: Batch) -> Tensor:
-        """Calls `embed(batch)` with the model in evaluation mode and uncompiled. The result is at least fp32."""
+        """Calls `embed(batch)` within `evaluating`. The result is at least fp32."""
+        with self.evaluating():
+            return _at_least_fp32(embed(batch))
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Within it the model is in evaluation mode, uncompiled and under autocast."""
         was_training = {module: module.training for module in self._method.modules()}
         self._method.eval()
         eager = torch.compiler.set_stance("force_eager") if self._config.compile else nullcontext()
         with self._autocast(), eager:
-            features = embed(batch)
+            yield
         for module, training in was_training.items():
             module.training = training
-        return _at_least_fp32(features)
 
     @contextmanager
     def caching_teachers(self, outputs: deque[Any], replaying: bool) -> Iterator[None]:

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
@@ -12,19 +13,23 @@ from torch import Tensor
 from untaught.core.assembly.fast_schedule import shrunk
 from untaught.core.base.clock import Clock
 from untaught.core.base.world import World
+from untaught.core.contract.fixed_views import FixedViews
 from untaught.core.contract.method import Method
 from untaught.core.engine.config import EngineConfig
 from untaught.core.engine.engine import Engine
+from untaught.core.engine.fixed_steps import FixedSteps, Placed, bytes_of_one_draw
+from untaught.core.formats.run_folder import RunFolder
 from untaught.data_pipeline.base.randomness import derive
 from untaught.data_pipeline.index.stream import Stream
 from untaught.data_pipeline.loading.batch import Batch
 from untaught.data_pipeline.loading.job import Request
+from untaught.data_pipeline.storage.cache import size_in_bytes
 
 _FIRST_ITEMS = 1024  # that are remembered of the first epoch's order
 
 
 class StepLoader(Protocol):
-    """What the loop needs of a loader. A method with `refresh`, and `--fast`, need a whole `Loader`."""
+    """What the loop needs of a loader. A method with `refresh` or `frozen`, and `--fast`, need a whole `Loader`."""
 
     def load_steps(self, requests: Iterable[Request], micro_steps: int) -> Generator[Sequence[Batch], None, None]:
         """One micro-batch for each request, in groups of `micro_steps`."""
@@ -46,7 +51,48 @@ class Loop:
         self.first_items = order.flatten()[:_FIRST_ITEMS].clone()  # for monitors, since `order` can be costly
         self.engine = Engine(method, config, world)
         self.seconds_waited = 0.0  # for data, in all steps so far
+        self.fixed: FixedSteps | None = None  # after `prepare`, if the method has fixed views
+        self._is_prepared = False
         self.refreshes = True  # False leaves out the method's `refresh`, so that steps can be timed alone.
+
+    @cached_property
+    def draw_bytes(self) -> int:
+        """What the cache needs for one draw of one image, or 0 if the method has no `frozen`. It is a collective."""
+        if type(self.method).frozen is Method.frozen:
+            return 0
+        return bytes_of_one_draw(self.engine, self.loader, self.first_items[:1])
+
+    def fixed_views(self, clock: Clock) -> FixedViews | None:
+        """The method's fixed views in a run that is as long as this clock's. The first call is a collective."""
+        if not self.draw_bytes:
+            return None
+        return self.method.fixed_views(clock, size_in_bytes(self.engine.config.frozen_cache) // self.draw_bytes)
+
+    def prepare(self, folder: RunFolder | None = None) -> str | None:
+        """Does the frozen work, and keeps it in `folder` or else in memory. `steps` calls this if nobody has.
+
+        If the method finds nothing to learn, the clock moves to the last step, and this returns the reason.
+        """
+        self._is_prepared = True
+        plan = self.fixed_views(self.clock) if self.clock.index < self.clock.total else None
+        if plan is None:
+            return None
+        self.fixed = FixedSteps(self.engine, plan, folder)
+        self.fixed.cache.announce(self.draw_bytes)
+        why_not_train = self.fixed.prepare(self.loader, self.clock)
+        if why_not_train:
+            self.fixed = None
+            self.clock = self.clock_at(self.clock.total - 1)
+        return why_not_train
+
+    @contextmanager
+    def trying(self, fixed: FixedSteps | None) -> Iterator[None]:
+        """Within it, steps take these fixed views, or none, and nothing is prepared. It serves to time them."""
+        self.fixed = fixed
+        self._is_prepared = True
+        yield
+        self.fixed = None
+        self._is_prepared = False
 
     def steps(self) -> Generator[dict[str, Tensor], None, None]:
         """Trains, and yields each step's metrics once `clock` has moved past that step. Close it when done."""
@@ -62,14 +108,15 @@ class Loop:
     def batches(self) -> Generator[Sequence[Batch], None, None]:
         """Yields this worker's micro-batches for each step, and runs the method's `refresh` where it is due.
 
-        Loading runs ahead of training, but never past a refresh or a change of the views' size.
+        Loading runs ahead of training, but never past a refresh or a change of the views.
         """
+        if not self._is_prepared:
+            self.prepare()
         step = self.clock.index
         while step < self.clock.total:
             if self._refresh_due(step):
                 self._refresh(step)
-            loader = self._loader_at(step)
-            with closing(loader.load_steps(self._requests(step), self.engine.micro_steps)) as loaded:
+            with closing(self._load_from(step)) as loaded:
                 for batches in loaded:
                     step += 1
                     yield batches
@@ -90,24 +137,38 @@ class Loop:
     def _size_share(self, step: int) -> float:
         return self.engine.passes.effort(self.clock_at(step)).size
 
-    def _loader_at(self, step: int) -> StepLoader:
+    def _is_fixed(self, step: int) -> bool:
+        return self.fixed is not None and step < self.fixed.plan.steps
+
+    def _load_from(self, start: int) -> Generator[Sequence[Batch], None, None]:
+        loader = self._loader_at(start)
+        if self.fixed and self._is_fixed(start):
+            return self.fixed.load_steps(loader, partial(self._examples, start))
+        requests = (placed.request for placed in self._examples(start))
+        return loader.load_steps(requests, self.engine.micro_steps)
+
+    def _loader_at(self, step: int) -> Any:
         """The loader, with the smaller views that `--fast` asks for at this step."""
         share = self._size_share(step)
         if share < 1:
             return replace(self.loader, views=shrunk(self.loader.views, share, self.method))
         return self.loader
 
-    def _requests(self, start: int) -> Iterator[Request]:
-        """This worker's part of every micro-step, from step `start` to the next refresh or change of size."""
+    def _examples(self, start: int) -> Iterator[Placed]:
+        """This worker's part of every micro-step, from step `start` to the next refresh or change of the views."""
         stream = Stream(self.method.order, self.clock.epoch_size)
+        if self.fixed:
+            stream = Stream(self.fixed.order, self.fixed.plan.images)
         batch_size = self.clock.batch_size
+        is_fixed = self._is_fixed(start)
         for step in range(start, self.clock.total):
-            if step > start and (self._refresh_due(step) or self._size_share(step) != self._size_share(start)):
+            views_change = self._size_share(step) != self._size_share(start) or self._is_fixed(step) != is_fixed
+            if step > start and (self._refresh_due(step) or views_change):
                 return
             first_example = step * batch_size  # counted from the start of the run
             examples = stream.take(first_example, batch_size)
             # The global batch is cut into micro-steps, and each micro-step across the workers.
             places = torch.arange(batch_size).view(self.engine.micro_steps, self.world.size, -1)
             for own_places in places[:, self.world.rank]:  # [micro_batch]
-                seeds = derive(self._seed, "position", first_example + own_places)
-                yield Request(examples[own_places], seeds)
+                positions = first_example + own_places
+                yield Placed(positions, Request(examples[own_places], derive(self._seed, "position", positions)))

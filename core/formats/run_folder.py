@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from untaught.core.base.yaml_text import format_yaml, parse_yaml
 from untaught.core.formats.output_files import list_contents, refuse_file
 from untaught.data_pipeline.base.errors import UserError
-from untaught.data_pipeline.storage.files import as_path, naming_read_errors, read_bytes, write_text
+from untaught.data_pipeline.storage.files import as_path, naming_read_errors, read_bytes, remove_folder, write_text
 from untaught.data_pipeline.storage.json_lines import write_json_lines
 
 if TYPE_CHECKING:  # The tracker reads run folders without importing PyTorch.
@@ -55,6 +55,8 @@ class RunFolder:
     start_encoder = _entry("encoders/start.safetensors", "With --val, the encoder before the first step.")
     last_encoder = _entry("encoders/last.safetensors", "With --val, the encoder after the last step.")
     checkpoints = _entry("checkpoints", "The folder that has a folder for each checkpoint.")
+    frozen = _entry("frozen", "Until the run has finished, the cached outputs of its frozen networks.")
+    frozen_summary = _entry("frozen/summary.json", "How many views that cache holds, in how many bytes.")
     tracking = _entry("mlflow.json", "Which MLflow run mirrors this one.")
     profile = _entry("profile.json", "The timings of --profile.")
     logs = _entry("logs", "The folder of each worker's full output.")
@@ -95,6 +97,11 @@ class RunFolder:
     def write_config(self, values: dict[str, Any]) -> None:
         """Replaces the saved settings atomically."""
         write_text(self.config, format_yaml(values))
+
+    def forget_frozen_outputs(self) -> None:
+        """Removes their cache, if there is one. A run that needs it computes it again."""
+        if self.frozen.exists():
+            remove_folder(self.frozen)
 
     def forget_metrics_after(self, step: int) -> None:
         """Removes the records of later steps, which a run that resumes from `step` is about to take again."""

@@ -16,7 +16,7 @@ def freeze_all_but_last(backbone: Backbone, blocks: int) -> None:
     its BatchNorm keeps its statistics, and it drops no paths.
     """
     layers = list(backbone.model.modules())
-    starts = _first_layers_of_blocks(backbone)
+    starts = first_layers_of_blocks(backbone)
     if not 0 < blocks <= len(starts):
         raise UserError(f"{backbone.settings.name} has {len(starts)} blocks, so its last {blocks} cannot be trained.")
     # A module comes before its children, so a ViT's class token and positions are among these.
@@ -29,7 +29,7 @@ def freeze_all_but_last(backbone: Backbone, blocks: int) -> None:
             layer.drop_prob = 0.0
 
 
-def _first_layers_of_blocks(backbone: Backbone) -> list[nn.Module]:
+def first_layers_of_blocks(backbone: Backbone) -> list[nn.Module]:
     """In a plain stack of layers, each convolution or linear layer begins a block."""
     plain_layers = [layer for layer in backbone.model.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
     return repeated_blocks(backbone.model) or list(plain_layers)

@@ -48,14 +48,19 @@ def val_images_embedded(loop: Loop, labels: ValLabels, available: int, val_every
     return scored * (_passes_at_the_ends(labels) + passes_between)
 
 
+def look_interval(loop: Loop) -> int:
+    """The steps between two looks for a collapse. The cheaper a method's steps, the more of them."""
+    return LOOK_EVERY * max(round(1 / loop.method.relative_cost), 1)
+
+
 def val_interval(loop: Loop, val_images: int) -> int:
-    """The steps between two scores of --val, as a multiple of `LOOK_EVERY`."""
+    """The steps between two scores of --val, as a multiple of `look_interval`."""
     steps = val_images / (_COST_OF_SCORES_BETWEEN * _step_cost(loop))
-    return LOOK_EVERY * max(round(steps / LOOK_EVERY), 1)
+    return look_interval(loop) * max(round(steps / look_interval(loop)), 1)
 
 
 def sample_size(loop: Loop) -> int:
-    """How many training images are embedded every `LOOK_EVERY` steps, to look for a collapse."""
+    """How many training images are embedded in each look for a collapse."""
     return min(max(round(_whole_images_per_step(loop)), _SMALLEST_SAMPLE), _LARGEST_SAMPLE)
 
 
@@ -73,4 +78,5 @@ def _whole_images_per_step(loop: Loop) -> float:
     shape = loop.engine.sharding.shape
     trained = sum(math.prod(shape(parameter)) for parameter in loop.engine.optimizer.table.parameters)
     encoder = sum(math.prod(shape(parameter)) for parameter in loop.method.encoder().parameters())
-    return loop.clock.batch_size * loop.items_per_example * trained / max(trained, encoder)
+    images = loop.clock.batch_size * loop.items_per_example
+    return loop.method.relative_cost * images * trained / max(trained, encoder)

@@ -17,7 +17,7 @@ from untaught.core.engine.loop import Loop
 from untaught.core.formats.encoder_file import read_description, read_weights
 from untaught.core.formats.run_folder import MetricsTail, RunFolder
 from untaught.core.training.candidates import BLEND_SHARES, Candidate, save_candidates, wearing_blend
-from untaught.core.training.monitor_budget import LOOK_EVERY, scored_images, val_interval
+from untaught.core.training.monitor_budget import look_interval, scored_images, val_interval
 from untaught.core.training.monitor_inputs import MonitorInputs
 from untaught.core.training.validation import StartingEncoder, ValFeatures, ValLabels, make_start_the_best
 from untaught.data_pipeline.base.errors import UserError
@@ -69,7 +69,7 @@ class MonitorRunner:
         """Whether to call `look` after the step that has just been taken."""
         if not self._names:  # The end of --val is still measured, to be compared with the start.
             return self._val_index is not None and self._is_last()
-        return self._is_multiple_or_last(LOOK_EVERY) or self._val_due()
+        return self._is_multiple_or_last(look_interval(self._loop)) or self._val_due()
 
     @torch.no_grad()
     def look(self) -> None:
@@ -97,6 +97,10 @@ class MonitorRunner:
         if self._warnings:
             record["warning"] = "\n".join(self._warnings)
             self._warnings = []
+
+    def warn(self, warning: str) -> None:
+        """Adds a warning to the next record."""
+        self._warnings.append(warning)
 
     def verdict(self) -> tuple[str | None, bool]:
         """Tells every worker the monitors' reason to stop, if any, and whether this encoder is the best so far."""

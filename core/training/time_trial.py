@@ -20,14 +20,18 @@ from untaught.core.base.clock import Clock
 from untaught.core.contract.method import Method
 from untaught.core.contract.scan import Embed, Scan
 from untaught.core.engine.checkpoint_state import own_pieces
+from untaught.core.engine.fixed_steps import FixedSteps
+from untaught.core.engine.frozen_cache import frozen_outputs
 from untaught.core.engine.loop import Loop
 from untaught.core.formats.run_folder import RunFolder
-from untaught.core.training.monitor_budget import LOOK_EVERY, val_images_embedded
+from untaught.core.training.monitor_budget import look_interval, val_images_embedded
 from untaught.core.training.monitor_inputs import MonitorInputs
 from untaught.core.training.rollback import rolled_back
 from untaught.core.training.time_estimate import Costs, Pass, lasting, looks, sample_steps
 from untaught.core.training.validation import ValLabels
+from untaught.data_pipeline.base.randomness import derive
 from untaught.data_pipeline.index.files import load_index
+from untaught.data_pipeline.loading.job import Request
 from untaught.data_pipeline.storage.remote import is_remote
 from untaught.data_pipeline.views.view import View
 
@@ -51,6 +55,7 @@ class StepKind(NamedTuple):
     of_method: Hashable
     effort: Effort
     from_memory: bool  # whether its images have been decoded by an earlier step
+    is_fixed: bool  # whether it reads cached outputs of fixed views
 
 
 def measure_costs(loop: Loop, config: RunConfig, folder: RunFolder) -> Costs:
@@ -61,6 +66,7 @@ def measure_costs(loop: Loop, config: RunConfig, folder: RunFolder) -> Costs:
         # The workers' timings differ, and all must agree on whether the run has a refresh.
         most_steps = loop.world.collect(math.ceil(trial.whole_seconds / min(step_seconds.values())))[0]
         passes = {**trial.time_monitors(), **trial.time_refresh(most_steps), **trial.estimate_save()}
+        passes |= trial.time_frozen_work()
     return Costs(trial.kind_of_step, step_seconds, passes)
 
 
@@ -90,6 +96,7 @@ class _Trial:
         self._items_per_step = config.batch_size * loop.items_per_example
         self._sample_size = max(self._items_per_step, _SMALLEST_SAMPLE)
         self._pass_seconds = min(self._timed_seconds / 4, _ENOUGH_FOR_A_PASS)
+        self._writing_speed = _REMOTE_SPEED if is_remote(folder.path) else _DISK_SPEED
         self._keeps_images = loop.loader.resident is not None
 
     def kind_of_step(self, clock: Clock) -> StepKind:
@@ -98,22 +105,59 @@ class _Trial:
         # Each worker keeps its own images, so together they decode every image once for each worker.
         has_seen_all = clock.epoch - self._start.epoch >= loop.world.size
         from_memory = self._keeps_images and has_seen_all
-        return StepKind(loop.method.step_kind(clock), loop.engine.passes.effort(clock), from_memory)
+        plan = loop.fixed_views(clock)
+        is_fixed = plan is not None and clock.index < plan.steps
+        return StepKind(loop.method.step_kind(clock), loop.engine.passes.effort(clock), from_memory, is_fixed)
 
     def time_steps(self) -> dict[Hashable, float]:
         """The seconds of one step of each kind."""
         first_of_kind: dict[StepKind, Clock] = {}
+        fixes_at_any_length = self._loop.fixed_views(replace(self._start, index=0, total=1)) is not None
         for clock in sample_steps(replace(self._start, index=0, total=_LONG_RUN)):
-            first_of_kind.setdefault(self.kind_of_step(clock)._replace(from_memory=False), clock)
+            kind = self.kind_of_step(clock)._replace(from_memory=False)
+            first_of_kind.setdefault(kind, clock)
+            if kind.is_fixed and not fixes_at_any_length:
+                first_of_kind.setdefault(kind._replace(is_fixed=False), clock)
 
         seconds_each = self._timed_seconds / len(first_of_kind) / (2 if self._keeps_images else 1)
         step_seconds: dict[Hashable, float] = {}
         for kind, clock in first_of_kind.items():
-            step_seconds[kind] = self._time_steps_from(clock, seconds_each, clock.index + _MOST_TIMED_STEPS)
-            if self._keeps_images:  # The same steps again find their images in memory.
-                last_step = self._loop.clock.index
-                step_seconds[kind._replace(from_memory=True)] = self._time_steps_from(clock, seconds_each, last_step)
+            with self._loop.trying(self._few_fixed_views(clock) if kind.is_fixed else None):
+                step_seconds[kind] = self._time_steps_from(clock, seconds_each, clock.index + _MOST_TIMED_STEPS)
+                if self._keeps_images:  # The same steps again find their images in memory.
+                    again = self._time_steps_from(clock, seconds_each, last_step=self._loop.clock.index)
+                    step_seconds[kind._replace(from_memory=True)] = again
         return step_seconds
+
+    def _few_fixed_views(self, clock: Clock) -> FixedSteps:
+        """One micro-batch's, with their outputs in memory."""
+        loop = self._loop
+        plan = loop.fixed_views(clock)
+        assert plan is not None
+        few = replace(plan, images=min(plan.images, self._config.examples_per_worker), draws=1, steps=clock.total)
+        fixed = FixedSteps(loop.engine, few, folder=None)
+        fixed.cache.fill(loop.loader)
+        return fixed
+
+    def time_frozen_work(self) -> dict[str, Pass]:
+        """Computing and storing the outputs for one fixed view, which the workers share among them."""
+        loop = self._loop
+        if not loop.draw_bytes:
+            return {}
+
+        def compute(count: int) -> None:
+            batches = loop.first_items[:count].split(self._config.examples_per_worker)
+            for _ in frozen_outputs(loop.engine, loop.loader, (Request(items, derive(0, items)) for items in batches)):
+                pass
+
+        computing = self.time_per_item(compute, len(loop.first_items))
+        writing = loop.draw_bytes / self._writing_speed
+
+        def fixed_views(start: Clock) -> int:
+            plan = loop.fixed_views(start)
+            return plan.images * plan.draws if plan else 0
+
+        return {"a fixed view": Pass((computing + writing) / loop.world.size, fixed_views)}
 
     def _time_steps_from(self, clock: Clock, duration: float, last_step: int) -> float:
         """Trains for `duration` after a first step, but not past `last_step`. Returns the mean time of a step."""
@@ -147,7 +191,9 @@ class _Trial:
         inputs = MonitorInputs(self._loop, config)
         passes = {}
         if config.monitors != [] or config.val:
-            passes["look"] = Pass(self._time(inputs.sample_features), partial(looks, interval=LOOK_EVERY))
+            passes["look"] = Pass(
+                self._time(inputs.sample_features), partial(looks, interval=look_interval(self._loop))
+            )
         if config.val:
             index = load_index(self._folder.val_index.open("rb"))
             per_image = self.time_per_item(lambda count: inputs.val_features(index, torch.arange(count)), len(index))
@@ -180,7 +226,7 @@ class _Trial:
         checkpoint = sum(piece.values.nbytes for piece in own_pieces(loop.engine))
         shapes = [loop.engine.sharding.shape(parameter) for parameter in loop.method.encoder().parameters()]
         encoder = sum(math.prod(shape) for shape in shapes) * torch.float32.itemsize
-        speed = _REMOTE_SPEED if is_remote(self._folder.path) else _DISK_SPEED
+        speed = self._writing_speed
         return {"save": Pass((checkpoint + 2 * encoder) / speed, _once)}  # The encoder is read back, and then written.
 
     def time_per_item(self, run_on: Callable[[int], object], items: int, keeps_images: bool = False) -> float:

@@ -125,6 +125,8 @@ class Trainer:
                 if keeper.finished:
                     break
             keeper.save_and_wait()  # Even a run of no steps saves its untrained encoder.
+        if self.world.rank == 0 and self.clock.index == self.clock.total:
+            self.folder.forget_frozen_outputs()
 
 
 class _RunKeeper:
@@ -145,7 +147,6 @@ class _RunKeeper:
         self._loop = loop
         self._step_flops = trainer.step_flops
         self._stop_requested = stop_requested
-        self._first_step = loop.clock.index
         self.finished = False
 
         # Only the first worker writes these files. Those of a remote run grow locally, and are uploaded at intervals.
@@ -162,6 +163,11 @@ class _RunKeeper:
         loop.loader = replace(loop.loader, report=self._bad_files.report)
 
         self._monitors = stack.enter_context(closing(MonitorRunner(loop, config, folder, trainer.start)))
+        saved_step = loop.clock.index if trainer.resumed else None
+        why_not_train = loop.prepare(folder)
+        if why_not_train:
+            self._monitors.warn(why_not_train)
+        self._first_step = loop.clock.index
         self._log = MetricsLog(
             metrics_file,
             world,
@@ -170,7 +176,6 @@ class _RunKeeper:
             observe=self._monitors.observe,
             precision=config.precision,
         )
-        saved_step = self._first_step if trainer.resumed else None
         saver = Saver(folder, loop.engine, loop.clock.total, saved_step, before_commit=publish_metrics)
         self._saver = stack.enter_context(closing(saver))
         self._profile = stack.enter_context(closing(Profile(loop, folder))) if config.profile else None
@@ -271,6 +276,8 @@ class _RunKeeper:
     def _raise_if_too_many_bad_files(self) -> None:
         clock = self._loop.clock
         images_read = (clock.index - self._first_step) * clock.batch_size
+        if self._loop.fixed:  # All of these have been read before the first step.
+            images_read += self._loop.fixed.plan.images
         fault = self._bad_files.too_many(self._config.max_bad_share, images_read)
         if fault:
             self._save_and_raise(f"{fault} {self._folder.bad_files} lists them. Mend them, or raise the share.")

@@ -1,6 +1,6 @@
 """What a method sees of the data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -44,6 +44,8 @@ class Batch:
     """[b] int64: unique to each example's position in the run. `uniform` and `normal` draw from these."""
     asked: Tensor | None = None
     """[b] int64: `index` as it was before any substitution. None means that there was none."""
+    frozen: dict[str, Tensor] = field(default_factory=dict)
+    """What `Method.frozen` gave for these views, if they are fixed views. Otherwise it is empty."""
     _host_seeds: Tensor | None = None
 
     def __len__(self) -> int:
@@ -76,6 +78,7 @@ class Batch:
             boxes=to_device(self.boxes, device),
             seeds=to_device(self.seeds, device),
             asked=None if self.asked is None else to_device(self.asked, device),
+            frozen={name: to_device(x, device) for name, x in self.frozen.items()},
             _host_seeds=self._seeds(host=True),
         )
 

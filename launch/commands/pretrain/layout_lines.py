@@ -1,6 +1,8 @@
 """What a run says of its layout: what is in use, what has failed, and what would be faster."""
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 
 from rich.console import Console
 
@@ -42,6 +44,17 @@ class LayoutLines:
         in_use = InUse.read(self._folder)
         if in_use:
             self._describe(in_use)
+        self._describe_frozen_cache()
+
+    def _describe_frozen_cache(self) -> None:
+        file = self._folder.frozen_summary
+        with suppress(FileNotFoundError):  # Few methods have one, and a finished run removes it.
+            cache = json.loads(file.read_bytes())
+            self._print_once(
+                f"frozen    {cache['draws']} fixed views of {cache['images']:,} images, whose outputs are computed "
+                f"before the first step and cached in {cache['bytes'] / 1e9:.2f} GB",
+                self._console,
+            )
 
     def _describe(self, in_use: InUse) -> None:
         for warning in _warnings(in_use, self._asked):

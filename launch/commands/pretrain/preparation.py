@@ -230,6 +230,7 @@ class Preparation:
         with atomically(folder.index) as partial:
             save_index(self.index, partial)
         note_inputs(folder, self.config, self.index)
+        folder.forget_frozen_outputs()  # A start that saved no checkpoint may have had other data or settings.
         if self.index.relations:
             with atomically(folder.relations) as partial:
                 self.index.relations.save(partial)
