@@ -35,7 +35,6 @@ from untaught.launch.settings.training_data import FindData
 
 Layer = dict[str, Any]
 
-DEFAULT_METHOD = "simclr"
 _PRETRAINED_LR_SCALE = 0.1  # The recipes' rates are for random weights, and would wipe out good ones.
 _PRETRAINED_DROP_PATH = 0.1  # The most that published recipes for continuing DINOv2 use.
 _HEADS_FIRST = {"after": 0.1, "ramp": 0.1}  # The gradients that come through a random head are noise.
@@ -65,9 +64,14 @@ class _Architecture:
     patch_size: int = 1
 
 
+def default_method(init: str | None) -> str:
+    """The method of a new run that names none, and has this `--init`."""
+    return "simclr" if init in (None, NO_WEIGHTS) else "adapt"
+
+
 def new_run_defaults(asked: Mapping[str, Any], find_data: FindData) -> tuple[Layer, Index]:
     """Every default of a new run, and its data. `asked` is normalised."""
-    name = asked.get("method", {}).get("name", DEFAULT_METHOD)
+    name = asked.get("method", {}).get("name", default_method(asked.get("init")))
     method = load_method(name)
     paper = _paper_recipe(name, method.recipe) | {"init": _default_init(name, method.recipe, asked)}
     # The user's normalisation may be partial, so it cannot be validated until the images have been measured.

@@ -116,7 +116,7 @@ def compare(
     methods: Annotated[
         "str | Sequence[ModuleSource] | None",
         Option(
-            "The methods, by name or as file.py:Class. The default is simclr.",
+            "The methods, by name or as file.py:Class. The default is simclr, or adapt with --init.",
             "A,B,C",
             _COMPARED,
             in_python="It may also be a list of names and classes.",

@@ -84,7 +84,7 @@ EncoderImageSize = Annotated[
 Method = Annotated[
     "ModuleSource | None",
     Option(
-        "One that `untaught methods` lists, or your own as file.py:Class. The default is simclr.",
+        "One that `untaught methods` lists, or your own as file.py:Class. The default is simclr, or adapt with --init.",
         "NAME",
         MODEL,
         in_python=ALSO_A_MODULE,

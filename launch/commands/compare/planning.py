@@ -14,6 +14,7 @@ from untaught.data_pipeline.base.errors import UserError
 from untaught.launch.commands.compare.existing import short_name
 from untaught.launch.commands.compare.settings import Comparison
 from untaught.launch.commands.compare.trial import Trial
+from untaught.launch.settings.defaults import default_method
 from untaught.launch.settings.overrides import merge
 from untaught.launch.settings.resolve import resolve
 from untaught.launch.settings.training_data import learns_from_labels
@@ -27,7 +28,7 @@ _UNTRAINED = "untrained"
 def plan_trials(comparison: Comparison, shared: dict[str, Any], folder: Path) -> list[Trial]:
     """A trial for each variant and seed. `shared` holds the settings that the user gave for all of them."""
     shared = dict(shared)
-    variants = _variants(comparison, method_settings=shared.pop("method", {}))
+    variants = _variants(comparison, method_settings=shared.pop("method", {}), init=shared.get("init"))
     shared = merge(_common_network(shared, variants, folder), shared)
     if comparison.baselines:
         variants = _with_baselines(variants, comparison)
@@ -55,9 +56,9 @@ def plan_trials(comparison: Comparison, shared: dict[str, Any], folder: Path) ->
     return trials
 
 
-def _variants(comparison: Comparison, method_settings: dict[str, Any]) -> Variants:
+def _variants(comparison: Comparison, method_settings: dict[str, Any], init: str | None) -> Variants:
     """Each method with each combination of the swept values."""
-    methods = list(dict.fromkeys(map(canonical_name, comparison.methods or ["simclr"])))
+    methods = list(dict.fromkeys(map(canonical_name, comparison.methods or [default_method(init)])))
     count = len(methods) * math.prod(len(values) for values in comparison.sweep.values())
     if count * comparison.seeds > _MOST_TRIALS:
         raise UserError(f"That is more than {_MOST_TRIALS:,} trials.")

@@ -145,3 +145,13 @@ def test_a_recipe_may_name_the_weights_that_it_is_for(images, tmp_path, monkeypa
     assert (ours.optimizer, ours.unfreeze) == (random.optimizer, random.unfreeze)
     with pytest.raises(UserError, match="timm has none for --backbone convnet_tiny"):
         config(backbone="convnet_tiny")
+
+
+def test_init_makes_adapt_the_default_method_of_a_new_run_alone(images, tmp_path):
+    first = train(images, tmp_path / "first", "dino", max_steps=0)["run"]
+    train(images, tmp_path / "old", "dino", init=first, max_steps=0)
+
+    def method(folder, init):
+        return resolve(RunFolder(tmp_path / folder), {"data": str(images), "init": init}).config.method.name
+
+    assert [method("new", first), method("new", "none"), method("old", first)] == ["adapt", "simclr", "dino"]

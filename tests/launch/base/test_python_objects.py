@@ -341,7 +341,7 @@ def test_a_run_from_a_loaded_encoder_resumes_and_refuses_other_weights(trained, 
 def test_a_loaded_encoder_brings_its_code_as_a_start_and_as_a_teacher(images, tmp_path):
     net = run_cell()["Net"]
     encoder = load_encoder(start(images, tmp_path / "first", backbone=net), backbone=net)
-    again = start(images, tmp_path / "again", 0, init=encoder)
+    again = start(images, tmp_path / "again", 0, method="simclr", init=encoder)
     assert_identical(load_encoder(again, backbone=net).state_dict(), encoder.state_dict())
     student = start(images, tmp_path / "student", 1, {}, method="distill", backbone=net, teacher=encoder)
     assert student["step"] == 1

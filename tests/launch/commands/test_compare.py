@@ -99,6 +99,7 @@ def test_init_is_the_baseline_and_a_result_of_an_earlier_release_is_scored_again
 ):
     def rows(**more):
         options = {"labelled": tiles, "label": "age", "group": "slide", "folds": 2, "max_steps": 1, "seeds": 2}
+        options["methods"] = "simclr"
         return compare(images, init=runs[0], encoders=runs[0], out=tmp_path, set=SHARED | HERE, **options | more)[
             "rows"
         ]
@@ -121,7 +122,7 @@ def test_no_row_is_scored_on_labels_that_it_learnt(images, tiles, tmp_path):
         compare(images, methods="supervised", labelled=tiles, max_steps=1, out=tmp_path / "out", set=SHARED)
     run = train(images, tmp_path / "run", "supervised", max_steps=1)
     with pytest.raises(UserError, match="of --data are also in the labelled data that"):
-        compare(images, init=run, labelled=tiles, max_steps=1, out=tmp_path / "out", set=SHARED)
+        compare(images, methods="simclr", init=run, labelled=tiles, max_steps=1, out=tmp_path / "out", set=SHARED)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def test_lr_holds_with_init_resuming_from_and_fine_tuning(images, twins, tmp_pat
     with pytest.raises(UserError, match=r"optimizer\.lr: 0\.02 there, 0\.03 now"):
         pretrain(images, out=first, lr=0.03, quiet=True)
 
-    pretrain(images, out=tmp_path / "init", init=first, lr=0.05, set=QUICK, quiet=True)
+    pretrain(images, out=tmp_path / "init", method="simclr", init=first, lr=0.05, set=QUICK, quiet=True)
     assert max(rates(tmp_path / "init")) == pytest.approx(0.05)
 
     constant = {"optimizer.schedule": "constant"}
