@@ -50,7 +50,6 @@ _GRAPH_WIDTH = 64  # The stable directions in which neighbours are found,
 _DETAIL_WIDTH = 256  # and those that the targets keep.
 _MAP_WIDTH = 128
 
-_FEWEST_IMAGES_FOR_TRUNK = 5000  # On fewer, the whole network would forget more than it learns.
 _TRUNK_LR_SCALE = 0.1
 
 
@@ -74,6 +73,7 @@ class Adapt(Method):
         images: PositiveInt = 50_000  # the most that it learns from
         blocks: PositiveInt | None = None  # that train at first; by default the last third
         trunk_after: PositiveFloat = 64  # the passes over the images after which the other blocks are ramped in
+        trunk_images: PositiveInt = 5000  # with fewer images than this, those blocks stay frozen
         cache_trunk: bool = True  # false for a network with a path around its blocks, such as a DenseNet
         patches: float = Field(0.375, gt=0, le=1)  # the share that a ViT's last blocks see of a cached view
         neighbours: PositiveInt | None = None  # by default 0.4 √n
@@ -90,7 +90,7 @@ class Adapt(Method):
         self.split = Split(self.backbone, config.blocks)
         self.stock_split = Split(self.stock.network, config.blocks)  # type: ignore[arg-type]
         self.most_images = min(data.size, config.images)
-        self.frees_trunk = self.most_images >= _FEWEST_IMAGES_FOR_TRUNK
+        self.frees_trunk = self.most_images >= config.trunk_images
         if not self.frees_trunk:
             self.split.freeze_trunk()
 

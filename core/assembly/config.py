@@ -236,6 +236,9 @@ class RunConfig(Layout):
     image_size: int = Field(ge=8, le=8192)
     """The side of a full-size view, in pixels."""
 
+    centre: float | None = Field(None, gt=0, le=1)
+    """The share of an image's shorter side that the saved encoder crops. None is 87.5%, or all of a small image."""
+
     precision: Precision = "auto"
     """The precision of the forward pass. Weights and losses are always fp32."""
 

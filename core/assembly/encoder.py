@@ -199,7 +199,7 @@ def describe_encoder(method: Method, config: RunConfig) -> dict[str, Any]:
     preprocessing: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "image_size": config.image_size,
-        "centre": evaluation_view(config.image_size).centre,
+        "centre": evaluation_view(config.image_size, config.centre).centre,
         "normalisation": config.normalisation,
     }
     network = method.encoder()

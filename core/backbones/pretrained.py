@@ -31,12 +31,14 @@ class Pretrained:
     source: str
 
     def defaults(self, chosen_backbone: str | None = None) -> dict[str, Any]:
-        """The backbone, image size and normalisation that these weights were trained with, as far as they say."""
+        """The backbone, image size, crop and normalisation that these weights were trained with, as far as they say."""
         foreign = ForeignWeights.open(self.source)
         if foreign:
             architecture, preprocessing = foreign.describe(chosen_backbone)
             stated = preprocessing.model_dump(mode="json", include=preprocessing.model_fields_set)
-            known: dict[str, Any] = {key: stated[key] for key in ("image_size", "normalisation") if key in stated}
+            known: dict[str, Any] = {
+                key: stated[key] for key in ("image_size", "centre", "normalisation") if key in stated
+            }
             own_size = {"img_size": known["image_size"]} if "image_size" in known else {}
             return {"backbone": own_size | architecture, **known}
 
@@ -47,14 +49,16 @@ class Pretrained:
             data = timm.models.get_pretrained_cfg(name)
             size = data.input_size[-1]
             normalisation = {"mean": data.mean, "std": data.std}
-            return {"backbone": {"name": name, "img_size": size}, "image_size": size, "normalisation": normalisation}
+            preprocessing = {"image_size": size, "centre": min(data.crop_pct, 1), "normalisation": normalisation}
+            return {"backbone": {"name": name, "img_size": size}, **preprocessing}
 
         backbone = {"img_size": description.image_size} | description.backbone.model_dump()
         if isinstance(description, BackboneDescription):
             arguments = description.arguments.items()
             backbone |= {key: value for key, value in arguments if key in _ARGUMENTS_THAT_SHAPE_WEIGHTS}
         normalisation = description.normalisation.model_dump(mode="json", exclude_unset=True)
-        return {"backbone": backbone, "image_size": description.image_size, "normalisation": normalisation}
+        sizes = {"image_size": description.image_size, "centre": description.centre}
+        return {"backbone": backbone, **sizes, "normalisation": normalisation}
 
     def load_into(self, method: Any) -> None:
         """Teachers' copies get the weights too. On the meta device this only checks that they fit."""

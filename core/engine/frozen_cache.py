@@ -108,7 +108,7 @@ class FrozenCache:
         with closing(frozen_outputs(self._engine, loader, requests)) as computed:
             for of_chunk in micro_batches:
                 parts = [next(computed) for _ in of_chunk]
-                yield {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+                yield {name: torch.cat([part[name] for part in parts]).contiguous() for name in parts[0]}
 
 
 def frozen_outputs(engine: Engine, loader: Loader, requests: Iterable[Request]) -> Generator[Outputs, None, None]:

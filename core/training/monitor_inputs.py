@@ -79,7 +79,7 @@ class MonitorInputs:
         share_size = math.ceil(len(items) / self._world.size)
         places = torch.arange(share_size) + self._world.rank * share_size
         share = items[places % len(items)]
-        view = evaluation_view(self._config.image_size).but(normalise=True)
+        view = evaluation_view(self._config.image_size, self._config.centre).but(normalise=True)
         with closing(replace(loader, views=[view]).load_in_order(share, self._config.examples_per_worker)) as batches:
             yield from batches
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from untaught.core.assembly.config import LAYOUT, RunConfig
 from untaught.core.optim.algorithms import OPTIMIZERS_THAT_USE
+from untaught.core.contract.method import Method
+from untaught.core.contract.registry import load_method
 from untaught.data_pipeline.base.errors import UserError, did_you_mean
 
 # A group's name, such as `method`, stands for all of its settings, and `method.name` for that one alone.
@@ -106,6 +108,8 @@ def _unmet_needs(config: RunConfig) -> dict[str, str]:
         needs["optimizer.clip_each_tensor"] = "optimizer.clip_norm"
     if not config.val:
         needs["val_every"] = "--val"
+    if load_method(config.method.name).frozen is Method.frozen:
+        needs["frozen_cache"] = "a method with frozen work, such as adapt or distill"
     return needs
 
 

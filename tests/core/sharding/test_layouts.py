@@ -5,7 +5,7 @@ These methods cover the ways to use the contract. `check-method` takes every oth
 
 import pytest
 from measuring.layout_errors import FAULTS, compare, describe, within_limits
-from support import METHODS, settings
+from support import METHODS, TINY_VIT, settings
 
 pytestmark = pytest.mark.slow
 
@@ -14,6 +14,9 @@ RESNET = {"backbone": {"name": "resnet10t", "channels": [8, 8, 16, 16], "stem_wi
 SWIN = {"backbone": {"name": "swin_tiny_patch4_window7_224", "embed_dim": 12, "depths": [2, 2], "num_heads": [1, 2]}}
 # Of three steps, the second has no Gram term, and the third has the teacher that was copied after the second.
 DINOV3 = {"method.name": "dinov3", "backbone.name": "vit_small_patch16_dinov3", "backbone.init_values": 1.0}
+# It trains on cached views for five steps, and then trains on fresh ones.
+ADAPT = {"init": "none", "method.strength": 0.5, "method.trunk_after": 0.8, "method.trunk_images": 1}
+ADAPT |= {"optimizer": "sgd"}
 RECOMPUTE = {"activation_checkpointing": True}
 LAYOUTS = [
     # Every method on one stage, and every stage twice. `make test-layouts` has all pairs.
@@ -22,6 +25,8 @@ LAYOUTS = [
     ("dinov2", {**DIRECT, "zero": 3}),
     ("deepcluster", {**CACHED, "zero": 3}),
     *(("dinov2", {**CACHED, **DINOV3, "zero": zero}) for zero in (1, 3)),
+    ("adapt", {**CACHED, **ADAPT, "backbone": TINY_VIT, "zero": 3}),
+    ("adapt", {**CACHED, **ADAPT, **RESNET, "zero": 2}),
     ("simclr", {**CACHED, "zero": 2}),
     ("simclr", {"zero": 3}),
     ("simclr", {**DIRECT, "zero": 1, "norm_batch": 16}),
