@@ -18,7 +18,7 @@ from untaught.launch.inference.runner import Runner
 from untaught.launch.launchers.local import LocalLauncher
 
 VIT = {"name": "vit_tiny_patch16_224", "embed_dim": 96, "depth": 3, "num_heads": 3, "patch_size": 8}
-ON_VIT = ("untrained-vit", "mae", "ibot", "dinov2", "ijepa")
+ON_VIT = ("untrained-vit", "mae", "ibot", "dinov2", "dinov3", "ijepa")
 
 
 def row(name, data, out, epochs):
@@ -45,6 +45,7 @@ def main():
     parser.add_argument("--epochs", type=float, default=2)
     options = parser.parse_args()
     names = [method["name"] for method in methods() if method["family"] != "metric learning"]
+    names.remove("adapt")  # It starts from pretrained weights, and has a benchmark of its own.
     print("| Method | kNN | Linear |\n|---|---|---|")
     for name in options.methods or ["untrained", *(name for name in names if name not in ON_VIT), *ON_VIT]:
         print(row(name, options.data, options.out, options.epochs), flush=True)

@@ -15,7 +15,7 @@ import ours
 import peers
 from turns import alone, chosen, header, if_installed, row, times
 
-ON_VIT = ("mae", "ibot", "dinov2", "ijepa")
+ON_VIT = ("mae", "ibot", "dinov2", "dinov3", "ijepa")
 LARGE = ("simclr", "barlow-twins", "mocov2", "dino", "ibot", "mae", "swav", "jigsaw", "autoencoder", "triplet")
 _ROUNDS, _SECONDS = 3, 1.0
 
@@ -98,7 +98,7 @@ def main(options):
         (folder / file.name).symlink_to(file.resolve())
     header("Method", "32 px", "Of the ceiling", "Against tuned lightly", "224 px", "Of the ceiling")
     tuning = None
-    for name in chosen({method["name"]: None for method in methods()}, options):
+    for name in chosen({method["name"]: None for method in methods() if method["name"] != "adapt"}, options):
         small = alone(against_ceiling, job_for(name, False, options))
         large = alone(against_ceiling, job_for(name, True, options)) if name in LARGE or options.every_size else None
         peer = float("nan")

@@ -19,6 +19,7 @@ from untaught.core.engine.config import EngineConfig
 from untaught.core.engine.engine import Engine
 from untaught.core.engine.fixed_steps import FixedSteps, Placed, bytes_of_one_draw
 from untaught.core.formats.run_folder import RunFolder
+from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.base.randomness import derive
 from untaught.data_pipeline.index.stream import Stream
 from untaught.data_pipeline.loading.batch import Batch
@@ -66,7 +67,11 @@ class Loop:
         """The method's fixed views in a run that is as long as this clock's. The first call is a collective."""
         if not self.draw_bytes:
             return None
-        return self.method.fixed_views(clock, size_in_bytes(self.engine.config.frozen_cache) // self.draw_bytes)
+        room = size_in_bytes(self.engine.config.frozen_cache) // self.draw_bytes
+        plan = self.method.fixed_views(clock, room)
+        if plan and plan.images * plan.draws > room:
+            raise UserError(f"frozen_cache has room for {room:,} views, and the method asks for more: {plan}.")
+        return plan
 
     def prepare(self, folder: RunFolder | None = None) -> str | None:
         """Does the frozen work, and keeps it in `folder` or else in memory. `steps` calls this if nobody has.

@@ -58,8 +58,10 @@ def shrunk(arguments):
         words += ["--max-steps=3", "--batch-size=8"]
     if verb == "pretrain" and "--config" in words:
         words += ["--image-size=28", *(TINY_VIT if "mae-vit-h" in words else ["--backbone=convnet_tiny"])]
-    if verb == "pretrain" and "--init" in words and "--image-size" not in words:
+    if verb == "pretrain" and {"--init", "adapt"} & set(words) and "--image-size" not in words:
         words.append("--image-size=28")  # Pretrained weights would bring their own, of 224 px.
+    if verb == "evaluate" and "--image-size" in words:
+        words = [*without(words, "--image-size"), "--image-size=28"]
     if verb == "compare":
         length = ["--time=1s"] if "--time" in arguments else ["--max-steps=2"]
         words = [*words, *length, "--backbone=convnet_tiny", "--batch-size=8", "--no-baselines"]
