@@ -138,7 +138,9 @@ def detect(data, work):
     settings = {"method.width": 64, "method.regions": 32, "tracking": "none"}
     budget = {"epochs": 3, "batch_size": 4, "image_size": SIZE}
     for encoder in (STOCK, work / "bccd"):
-        result = evaluate("detect", encoder, train=data / "bccd", test=data / "bccd", set=settings, quiet=True, **budget)
+        result = evaluate(
+            "detect", encoder, train=data / "bccd", test=data / "bccd", set=settings, quiet=True, **budget
+        )
         print(encoder, json.dumps(result), flush=True)
 
 

@@ -21,7 +21,15 @@ from untaught.data_pipeline.base.errors import UserError
 Shapes = dict[str, tuple[int, ...]]
 
 # Of the arguments that a method chose for its backbone, these decide which weights there are.
-_ARGUMENTS_THAT_SHAPE_WEIGHTS = ("img_size", "patch_size", "class_token", "global_pool", "fc_norm", "use_fc_norm", "batch_norm",)
+_ARGUMENTS_THAT_SHAPE_WEIGHTS = (
+    "img_size",
+    "patch_size",
+    "class_token",
+    "global_pool",
+    "fc_norm",
+    "use_fc_norm",
+    "batch_norm",
+)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from untaught.core.assembly.config import LAYOUT, RunConfig
-from untaught.core.optim.algorithms import OPTIMIZERS_THAT_USE
 from untaught.core.contract.method import Method
 from untaught.core.contract.registry import load_method
+from untaught.core.optim.algorithms import OPTIMIZERS_THAT_USE
 from untaught.data_pipeline.base.errors import UserError, did_you_mean
 
 # A group's name, such as `method`, stands for all of its settings, and `method.name` for that one alone.
