@@ -22,6 +22,8 @@ def read_saved_config(folder: RunFolder) -> RunConfig | None:
     if saved is None:
         return None
     config = RunConfig.parse({key: value for key, value in saved.items() if key not in LAYOUT})
+    if config.method.name == "distill":  # Up to 0.4.0, every step had fresh views.
+        config = config.but(method={"cache_teacher": False} | config.method.model_dump())
     return config.but(views={name: View.parse(view).model_dump(mode="json") for name, view in config.views.items()})
 
 
