@@ -4,7 +4,7 @@
     python benchmarks/adaptation.py data WORK score eurosat histology cifar10
     python benchmarks/adaptation.py data WORK detect
 
-`train` runs whole commands, and needs a quiet machine. `score` takes every run in WORK whose name starts with the set's.
+`train` runs whole commands, and needs a quiet machine. `score` takes the runs whose names start with the set's.
 """
 
 import csv

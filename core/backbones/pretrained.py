@@ -57,8 +57,8 @@ class Pretrained:
             data = timm.models.get_pretrained_cfg(name)
             size = data.input_size[-1]
             normalisation = {"mean": data.mean, "std": data.std}
-            preprocessing = {"image_size": size, "centre": min(data.crop_pct, 1), "normalisation": normalisation}
-            return {"backbone": {"name": name, "img_size": size}, **preprocessing}
+            pixels = {"image_size": size, "centre": min(data.crop_pct, 1), "normalisation": normalisation}
+            return {"backbone": {"name": name, "img_size": size}, **pixels}
 
         backbone = {"img_size": description.image_size} | description.backbone.model_dump()
         if isinstance(description, BackboneDescription):
