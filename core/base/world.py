@@ -97,13 +97,25 @@ class World:
 
     def _all_to_all(self, outgoing: Tensor, senders: Tensor, receivers: Tensor) -> Tensor:
         """`outgoing` is sorted by destination. `senders` [b] has the worker that fills each position of the result."""
-        incoming = torch.empty_like(outgoing)
         incoming_counts = senders.bincount(minlength=self.size).tolist()
         outgoing_counts = receivers.bincount(minlength=self.size).tolist()
-        dist.all_to_all_single(incoming, outgoing, incoming_counts, outgoing_counts)
+        incoming = self.exchange(outgoing, outgoing_counts, incoming_counts)
         # The examples arrive sorted by their sender, and then by their position here.
         arrival_of_position = senders.argsort(stable=True).argsort()
         return incoming.index_select(0, to_device(arrival_of_position, outgoing.device))
+
+    def exchange(self, outgoing: Tensor, outgoing_counts: list[int], incoming_counts: list[int]) -> Tensor:
+        """Sends consecutive rows to each worker in turn, and returns those that arrive, by sender. No gradients.
+
+        The counts are by rank. A tensor on the host is exchanged among the hosts.
+        """
+        if self.size == 1:
+            return outgoing
+        incoming = outgoing.new_empty(sum(incoming_counts), *outgoing.shape[1:])
+        if _exchanging:
+            group = None if outgoing.device.type == self.device.type else self.hosts
+            dist.all_to_all_single(incoming, outgoing.contiguous(), incoming_counts, outgoing_counts, group)
+        return incoming
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether it is true on any worker. It runs on the hosts."""

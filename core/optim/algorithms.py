@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-OptimizerName = Literal["lars", "adamw", "sgd", "lamb", "adagrad"]
+OptimizerName = Literal["lars", "adamw", "sgd", "lamb", "adagrad", "muon"]
 
 
 class Algorithm(NamedTuple):
@@ -50,6 +50,13 @@ ALGORITHMS: dict[OptimizerName, Algorithm] = {
         usual_lr=0.05,
         usual_lr_scaling="none",
         usual_weight_decay=0.0,
+    ),
+    "muon": Algorithm(
+        moments=("mean", "square"),  # A matrix keeps its momentum in the first, and leaves the second at zero.
+        own_settings=("momentum", "newton_schulz_steps", "betas", "eps"),
+        usual_lr=3e-3,
+        usual_lr_scaling="sqrt",
+        usual_weight_decay=0.1,
     ),
 }
 

@@ -1,4 +1,4 @@
-"""LARS, SGD, AdamW, LAMB and AdaGrad on a flat buffer, with clipping and the finite check, exact across shards.
+"""The optimizers on a flat buffer, with clipping and the finite check, exact across shards.
 
 An update computes a few numbers for each segment here, and then leaves the passes over the weights to `Kernels`.
 In formulas, w is one tensor's weights and g its gradient.
@@ -14,6 +14,7 @@ from untaught.core.base.clock import Clock
 from untaught.core.base.world import World
 from untaught.core.optim.algorithms import OptimizerName
 from untaught.core.optim.kernel_interface import Kernels, best_kernels
+from untaught.core.optim.orthogonaliser import Orthogonaliser
 from untaught.core.optim.segments import Piece, SegmentTable
 from untaught.data_pipeline.base.devices import to_device
 
@@ -47,30 +48,36 @@ class FlatOptimizer(torch.optim.Optimizer):
         self.table = table
         self.settings = table.settings
 
-    def bind(self, flat: Tensor, pieces: Sequence[Piece], sharers: World) -> None:
-        """Allocates the state for `flat`, which holds these `pieces` of the weights. `sharers` hold the rest."""
+    def bind(self, flat: Tensor, pieces: Sequence[Piece], world: World, sharded: bool, precision: str) -> None:
+        """Allocates the state for `flat`, which holds these `pieces` of the weights.
+
+        If it is `sharded`, the other workers hold the rest, and otherwise they hold copies. `precision` is the run's.
+        """
         device = flat.device
         self.flat = flat
         self.pieces = pieces
-        self._sharers = sharers
+        self._sharers = world if sharded else World(device=world.device)
         self.kernels: Kernels = best_kernels(pieces, len(self.table), device)
         self.moments = {name: torch.zeros_like(flat, requires_grad=False) for name in self.settings.moments}
         self.steps = torch.zeros(len(self.table), dtype=torch.long, device=device)
         self._regularised = self.table.regularised.to(device)
         clip_groups = self.table.clip_groups.to(device)
         self._clipped_together = clip_groups[:, None] == clip_groups  # [segments, segments]
+        self._is_matrix = torch.tensor([n in self.table.matrices for n in range(len(self.table))]).to(device)
+        self._orthogonalise = Orthogonaliser(pieces, world, sharded, precision)
 
     def prepare(self, clock: Clock, loss_scale: Tensor | None = None) -> None:
         """Looks up the schedules for the next `step`, which will divide the gradients by fp16's `loss_scale`."""
         self._loss_scale = loss_scale
-        self._rates = to_device(self.table.rates(clock), self.flat.device)
+        self._rates_on_host = self.table.rates(clock)
+        self._rates = to_device(self._rates_on_host, self.flat.device)
         # These values remain if DeepSpeed sees a non-finite gradient first, and so never calls `step`.
         self.finite = self.flat.new_zeros((), dtype=torch.bool)
         self.grad_norm = self.flat.new_full((), torch.nan)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        """Updates this worker's shard. It holds collectives, so every sharer must call it."""
+        """Updates this worker's shard. It holds collectives, so every worker must call it."""
         grads = self.flat.grad
         assert grads is not None
         if self._loss_scale is not None:
@@ -119,6 +126,20 @@ class FlatOptimizer(torch.optim.Optimizer):
         """AdamW without a running mean, and with the sum of the squared gradients in the place of their average."""
         no_correction = torch.ones_like(inputs.lr)
         direction = self._adam_direction(inputs, betas=(0.0, 1.0), corrections=[no_correction, no_correction])
+        self._descend(inputs, direction, inputs.lr)
+
+    def _muon(self, inputs: _Inputs) -> None:
+        """Hidden matrices follow their orthogonalised Nesterov momentum, and all other tensors follow AdamW."""
+        others = inputs._replace(active=inputs.active * ~self._is_matrix)
+        direction = self._adam_direction(others, self.settings.betas, self._bias_corrections())
+        table = torch.stack([inputs.active * self._is_matrix, inputs.clip, inputs.momentum], 1)
+        self.kernels.look_ahead(direction, self.moments["mean"], table)
+
+        # The host knows what the rules hold still, but not whether the step is finite. If it is not, `_descend`
+        # ignores what comes of this.
+        _, _, moves, _ = self._rates_on_host.tolist()
+        shapes = {segment: shape for segment, shape in self.table.matrices.items() if moves[segment]}
+        self._orthogonalise(direction, shapes, self.settings.newton_schulz_steps)
         self._descend(inputs, direction, inputs.lr)
 
     def _descend_with_momentum(self, inputs: _Inputs, scale: Tensor) -> None:
@@ -175,4 +196,5 @@ _UPDATES: dict[OptimizerName, Callable[[FlatOptimizer, _Inputs], None]] = {
     "adamw": FlatOptimizer._adamw,
     "lamb": FlatOptimizer._lamb,
     "adagrad": FlatOptimizer._adagrad,
+    "muon": FlatOptimizer._muon,
 }

@@ -39,6 +39,13 @@ class Kernels(Protocol):
         g = (m / mean_correction) / (√(v / square_correction) + eps)
         """
 
+    def look_ahead(self, grads: Tensor, mean: Tensor, table: Tensor) -> None:
+        """Nesterov's momentum as a direction. The columns are active, clip and beta.
+
+        m = beta · m + (1 − beta) · clip · g
+        g = beta · m + (1 − beta) · clip · g
+        """
+
     def descend(self, weights: Tensor, direction: Tensor, table: Tensor) -> None:
         """The columns are active, lr and decay. It may overwrite `direction`.
 

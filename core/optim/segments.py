@@ -9,6 +9,7 @@ from timm.optim import param_groups_layer_decay
 from torch import Tensor, nn
 
 from untaught.core.base.clock import Clock
+from untaught.core.optim.matrices import hidden_matrices
 from untaught.core.optim.settings import Optimizer
 
 Target = nn.Module | nn.Parameter | Sequence[nn.Module | nn.Parameter]
@@ -36,7 +37,7 @@ class Rule:
     clip_alone: bool = False
     """With `Optimizer.clip_norm`: clips their gradients by their own joint norm, apart from all others."""
     momentum: bool = True
-    """False switches off the momentum of SGD and LARS for them."""
+    """False switches off the momentum of SGD, LARS and Muon for them."""
 
 
 def layer_decay(model: nn.Module, factor: float) -> list[Rule]:
@@ -68,6 +69,7 @@ class SegmentTable:
         parameters: Each segment's parameter.
         regularised: [segments] whether it gets weight decay and a trust ratio.
         clip_groups: [segments] numbers. Segments with the same number are clipped by their joint norm.
+        matrices: The segments that Muon would orthogonalise, with their rows and columns.
     """
 
     def __init__(self, model: nn.Module, settings: Optimizer, rules: Sequence[Rule] = ()) -> None:
@@ -78,6 +80,8 @@ class SegmentTable:
         self.regularised = torch.tensor([parameter.ndim > 1 or settings.decay_vectors for parameter in self.parameters])
         self._rules = [(rule, self.covered_by(rule.target)) for rule in rules]
         self.clip_groups = self._number_clip_groups()
+        shapes = hidden_matrices(model)
+        self.matrices = {segment: shapes[p] for segment, p in enumerate(self.parameters) if p in shapes}
 
     def __len__(self) -> int:
         return len(self.names)

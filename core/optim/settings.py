@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from untaught.core.base.clock import Clock
 from untaught.core.optim.algorithms import ALGORITHMS, OptimizerName
@@ -34,7 +34,7 @@ class Optimizer(Settings):
     """
 
     name: OptimizerName
-    """The algorithm. AdamW, LAMB and AdaGrad decouple the weight decay; SGD and LARS add it to the gradient."""
+    """The algorithm. SGD and LARS add the weight decay to the gradient, and the others decouple it."""
     lr: NonNegativeFloat
     """The peak learning rate at a global batch of 256."""
     lr_scaling: Literal["linear", "sqrt", "none"] = "linear"
@@ -63,9 +63,9 @@ class Optimizer(Settings):
     """Applies `clip_norm` to each tensor on its own, as DINO does, instead of to all together."""
 
     momentum: Decay = 0.9
-    """SGD and LARS: the share of the velocity that each step keeps."""
+    """SGD, LARS and Muon: the share of the velocity that each step keeps."""
     nesterov: bool = False
-    """SGD and LARS: whether the momentum is Nesterov's."""
+    """SGD and LARS: whether the momentum is Nesterov's. Muon's always is."""
     trust: PositiveFloat = 0.001
     """LARS: the coefficient of its trust ratio, trust · |w| / |g + decay · w|."""
     lr_in_momentum: bool = False
@@ -73,9 +73,11 @@ class Optimizer(Settings):
     larc: bool = False
     """LARS and LAMB: the trust ratio divides by |g| + decay · |w| instead, as in SwAV."""
     betas: tuple[Decay, Decay] = (0.9, 0.999)
-    """AdamW and LAMB: the decay rates of the running means of the gradient and of its square."""
+    """AdamW, LAMB and Muon's AdamW: the decay rates of the running means of the gradient and of its square."""
     eps: PositiveFloat = 1e-8
-    """AdamW, LAMB and AdaGrad: added to the denominator."""
+    """AdamW, LAMB, AdaGrad and Muon's AdamW: added to the denominator."""
+    newton_schulz_steps: PositiveInt = 5
+    """Muon: the iterations that orthogonalise a matrix's update. Each takes three matrix products."""
 
     @property
     def moments(self) -> tuple[str, ...]:

@@ -55,6 +55,13 @@ class TorchKernels:
             denominator.mul_(mean_correction / square_correction**0.5).add_(eps * mean_correction)
             torch.div(m, denominator, out=g)
 
+    def look_ahead(self, grads: Tensor, mean: Tensor, table: Tensor) -> None:
+        """See `Kernels.look_ahead`."""
+        for piece, (clip, beta) in self._active_pieces(table):
+            g = piece.of(grads).mul_(clip)
+            m = piece.of(mean).lerp_(g, 1 - beta)
+            g.lerp_(m, beta)
+
     def descend(self, weights: Tensor, direction: Tensor, table: Tensor) -> None:
         """See `Kernels.descend`."""
         for piece, (lr, decay) in self._active_pieces(table):

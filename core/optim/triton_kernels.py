@@ -103,6 +103,23 @@ def adam_kernel(
 
 
 @triton.jit
+def look_ahead_kernel(
+    blocks: tl.tensor, grads: tl.tensor, mean: tl.tensor, table: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """One block of `Kernels.look_ahead`."""
+    segment, offsets, inside = _own_block(blocks, BLOCK)
+    row = table + 3 * segment
+    active = tl.load(row)
+    if active != 0:
+        clip = tl.load(row + 1)
+        beta = tl.load(row + 2)
+        fresh = (1 - beta) * clip * tl.load(grads + offsets, inside)
+        m = beta * tl.load(mean + offsets, inside) + fresh
+        tl.store(mean + offsets, m, inside)
+        tl.store(grads + offsets, beta * m + fresh, inside)
+
+
+@triton.jit
 def descend_kernel(
     blocks: tl.tensor, weights: tl.tensor, direction: tl.tensor, table: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
@@ -147,6 +164,10 @@ class TritonKernels:
         adam_kernel[self._grid](
             self._blocks, grads, mean, square, table, 1 - beta1, 1 - beta2, new_square_weight, eps, BLOCK
         )
+
+    def look_ahead(self, grads: Tensor, mean: Tensor, table: Tensor) -> None:
+        """See `Kernels.look_ahead`."""
+        look_ahead_kernel[self._grid](self._blocks, grads, mean, table, BLOCK)
 
     def descend(self, weights: Tensor, direction: Tensor, table: Tensor) -> None:
         """See `Kernels.descend`."""

@@ -1,15 +1,31 @@
 """What each ZeRO stage holds and sends, in bytes for one worker."""
 
+import math
+
 from untaught.core.assembly.config import RunConfig
 from untaught.core.engine.config import count_micro_steps
+from untaught.core.optim.orthogonaliser import ROUND_ELEMENTS, exchanged_dtype
 from untaught.core.planning.dry_run import DryRunResult
 from untaught.core.sharding.bf16_communication import BF16_BYTES, FP32_BYTES, sends_bf16, worth_rounding
 from untaught.core.sharding.zero import bucket_size
 
+_NEWTON_SCHULZ_COPIES = 5  # of a matrix: itself, the old and the new iterate, and two products no larger than it
+
 
 def state_memory(config: RunConfig, dry_run: DryRunResult) -> int:
     """Weights, gradients and optimizer state on the device, at their peak: during the optimizer's step."""
-    return round(FP32_BYTES * _state_elements(config, dry_run)) + dry_run.buffers
+    return round(FP32_BYTES * _state_elements(config, dry_run)) + dry_run.buffers + _muon_memory(config, dry_run)
+
+
+def _muon_memory(config: RunConfig, dry_run: DryRunResult) -> int:
+    """What one round of orthogonalising takes. As an estimate, every trainable weight counts as part of a matrix."""
+    if config.optimizer.name != "muon":
+        return 0
+    largest = max((math.prod(shape) for name, shape in dry_run.shapes.items() if name.endswith("weight")), default=0)
+    owned = min(min(dry_run.trainable // config.workers, ROUND_ELEMENTS) + largest, dry_run.trainable)
+    # At stage 0 a worker sends a copy of its results to each worker, and receives everyone's.
+    exchanged = 0 if config.zero else (1 + 2 * config.workers) * owned
+    return exchanged_dtype(config.precision).itemsize * max(_NEWTON_SCHULZ_COPIES * owned, exchanged)
 
 
 def _state_elements(config: RunConfig, dry_run: DryRunResult) -> float:
@@ -40,7 +56,16 @@ def traffic(config: RunConfig, dry_run: DryRunResult) -> int:
     """What a worker sends in one step over a ring, if each pass runs the model once."""
     # A loss that compares examples gathers their embeddings, and all-reduces the gradients of those.
     embeddings = 0 if dry_run.separable else 3 * dry_run.outputs * config.batch_size
-    return round((_weight_traffic(config, dry_run) + embeddings) * (config.workers - 1) / config.workers)
+    total = _weight_traffic(config, dry_run) + _muon_traffic(config, dry_run) + embeddings
+    return round(total * (config.workers - 1) / config.workers)
+
+
+def _muon_traffic(config: RunConfig, dry_run: DryRunResult) -> float:
+    """Stage 0 gathers the results. Under ZeRO a shard's updates go to their owners, and as much goes back."""
+    if config.optimizer.name != "muon":
+        return 0
+    updates = exchanged_dtype(config.precision).itemsize * dry_run.trainable
+    return 2 * updates / config.workers if config.zero else updates
 
 
 def _weight_traffic(config: RunConfig, dry_run: DryRunResult) -> int:

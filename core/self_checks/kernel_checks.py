@@ -56,6 +56,7 @@ def _optimizer(device: torch.device, fused: bool) -> list[Tensor]:
     products = kernels.products(grads, weights)
     kernels.momentum(weights, grads, velocity, table(5), False)
     kernels.adam(grads, mean, square, table(4), (0.9, 0.99), 1e-8)
+    kernels.look_ahead(grads, velocity, table(3))
     kernels.descend(weights, grads, table(3))
     return [products, weights, velocity, mean, square]
 

@@ -48,8 +48,10 @@ class Replicated:
             parameter.data = piece.of(flat).view_as(parameter).copy_(parameter.data)
         flat.grad = torch.zeros_like(flat)
         self._gradients = [piece.of(flat.grad).view_as(parameters[piece.segment]) for piece in pieces]
-        # The flat buffer is whole, so the optimizer needs no other worker for its norms.
-        self.optimizer.bind(flat, pieces, World(device=self.world.device))
+        self._bind_optimizer(flat, pieces)
+
+    def _bind_optimizer(self, flat: Tensor, pieces: Sequence[Piece]) -> None:
+        self.optimizer.bind(flat, pieces, self.world, self.splits_optimizer, self.precision)
 
     def begin(self) -> None:
         """Clears the gradients, and points each parameter's `grad` into the flat gradient."""

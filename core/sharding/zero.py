@@ -69,7 +69,7 @@ class ZeroStage1(Replicated):
         self.model.to(self.world.device)
         self._start_deepspeed()
         (flat,) = self._runner.optimizer.single_partition_of_fp32_groups
-        self.optimizer.bind(flat, self._own_pieces(), self.world)
+        self._bind_optimizer(flat, self._own_pieces())
         rounded_gather = RoundedGather(self.model, self.optimizer.table.parameters, self.world)
         if self._sends_bf16 and rounded_gather.saves_bytes:
             self._rounded_gather = rounded_gather
@@ -197,7 +197,7 @@ class ZeroStage3(ZeroStage1):
         self._plan_gathers()
         self._start_deepspeed()
         (flat,) = self._runner.optimizer.fp32_partitioned_groups_flat
-        self.optimizer.bind(flat, self._own_pieces(), self.world)
+        self._bind_optimizer(flat, self._own_pieces())
 
     def _slice_model(self) -> None:
         if self._has_double_backward:

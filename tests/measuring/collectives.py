@@ -19,6 +19,8 @@ COLLECTIVES = {
     "reduce_scatter": (1, 1),
     "_reduce_scatter_base": (1, 1),
     "reduce_scatter_single": (1, 1),
+    "alltoall_base": (1, 1),
+    "all_to_all_single": (1, 1),
     "broadcast": (0, 1),
     "reduce": (0, 1),
 }

@@ -22,11 +22,11 @@ BASE = {"lr": 0.1, "lr_scaling": "none", "warmup_epochs": 0, "weight_decay": 0.0
 def build(request, device):
     """Returns a model, and a function that steps it with the given gradients."""
 
-    def make(settings, rules=lambda model: ()):
-        model = nn.Sequential(nn.Linear(70, 70), nn.LayerNorm(70), nn.Linear(70, 3, bias=False))
+    def make(settings, rules=lambda model: (), layers=None, precision="fp32"):
+        model = nn.Sequential(*layers or [nn.Linear(70, 70), nn.LayerNorm(70), nn.Linear(70, 3, bias=False)])
         nn.init.zeros_(model[2].weight)
         optimizer = FlatOptimizer(SegmentTable(model, settings, rules(model)))
-        sharding = Replicated(model, optimizer, World(device=device))
+        sharding = Replicated(model, optimizer, World(device=device), precision=precision)
         optimizer.kernels = TorchKernels(optimizer.pieces, len(optimizer.table))
         if request.param == "triton":
             optimizer.kernels = triton_kernels(optimizer.pieces, len(optimizer.table), device)
@@ -147,6 +147,56 @@ def test_the_others_are_pytorchs_with_a_layer_frozen_at_first(build, name, clipp
     assert_same_weights(model, weights)
 
 
+def muons_direction(update):
+    """The Newton-Schulz polynomial applied to the singular values themselves."""
+    u, s, vt = torch.linalg.svd(update.flatten(1), full_matrices=False)
+    s = s / s.norm()
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    return 0.2 * max(len(u), vt.shape[1]) ** 0.5 * ((u * s) @ vt).view_as(update)
+
+
+@pytest.mark.parametrize("round_elements", [2**24, 100])
+def test_muon_follows_its_formula_with_clipping_and_rules(build, round_elements, monkeypatch):
+    monkeypatch.setattr("untaught.core.optim.orthogonaliser.ROUND_ELEMENTS", round_elements)
+    sizes = [(5, 6), (6, 20), (20, 6), (6, 20)]
+    layers = [*(nn.Linear(*size, bias=False) for size in sizes), nn.Conv2d(4, 7, 3)]
+
+    def rules(model):
+        return [Rule(model[1], lr_scale=0.5, active=lambda now: now.index >= 2), Rule(model[2], momentum=False)]
+
+    model, step = build(Optimizer(name="muon", **BASE, schedule="constant", clip_norm=3), rules, layers)
+    weights = first, *matrices, bias = list(copy.deepcopy(model).cpu().double().parameters())
+    adamw = torch.optim.AdamW([{"params": [first], "weight_decay": 0.05}, {"params": [bias]}], 0.1, weight_decay=0)
+    means = [torch.zeros_like(w) for w in matrices]
+    for index in range(4):
+        step(index, grads := [(1 + index) * grad for grad in random_grads(model)])
+        for w, grad in zip(weights, grads, strict=True):
+            w.grad = None if w is matrices[0] and index < 2 else grad
+        nn.utils.clip_grad_norm_(weights, 3)
+        adamw.step()
+        for w, mean, lr, beta in zip(matrices, means, [0.05, 0.1, 0.1, 0.1], [0.9, 0, 0.9, 0.9], strict=True):
+            if w.grad is not None:
+                mean.mul_(beta).add_(w.grad)
+                w.data -= lr * (muons_direction(w.grad + beta * mean) + 0.05 * w.data)
+    assert_same_weights(model, weights)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_muon_is_pytorchs_up_to_its_bf16(build, precision):
+    layers = [nn.Linear(4, 4, bias=False), nn.Linear(16, 48, bias=False), nn.Linear(48, 16, bias=False)]
+    model, step = build(Optimizer(name="muon", **BASE, schedule="constant"), layers=layers, precision=precision)
+    before, weights = (list(copy.deepcopy(model[1:]).cpu().parameters()) for _ in range(2))
+    reference = torch.optim.Muon(weights, 0.1, weight_decay=0.05, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    for index in range(3):
+        step(index, grads := [1e-7 * grad.float() for grad in random_grads(model)])  # too small for fp16
+        for w, grad in zip(weights, grads[1:], strict=True):
+            w.grad = grad
+        reference.step()
+    for ours, theirs, start in zip(model[1:].parameters(), weights, before, strict=True):
+        assert (ours.cpu() - theirs).norm() < 0.04 * (theirs - start).norm()
+
+
 @pytest.mark.parametrize("name", get_args(OptimizerName))
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -202,19 +252,20 @@ def test_each_optimizer_lists_exactly_the_settings_that_change_its_result():
         "larc": True,
         "betas": (0.5, 0.5),
         "eps": 0.1,
+        "newton_schulz_steps": 2,
     }
 
     def trained(**settings):
         torch.manual_seed(0)
-        model = nn.Linear(4, 4, bias=False)
+        model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
         optimizer = FlatOptimizer(SegmentTable(model, Optimizer(**BASE, **settings)))
         sharding = Replicated(model, optimizer, World())
         for index in range(3):
             sharding.begin()
-            model.weight.grad.normal_()
+            optimizer.flat.grad.normal_()
             optimizer.prepare(clock(index))
             sharding.step()
-        return model.weight
+        return optimizer.flat
 
     for name, algorithm in ALGORITHMS.items():
         usual = trained(name=name)

@@ -18,6 +18,7 @@ DINOV3 = {"method.name": "dinov3", "backbone.name": "vit_small_patch16_dinov3", 
 ADAPT = {"init": "none", "method.strength": 0.5, "method.trunk_after": 0.8, "method.trunk_images": 1}
 ADAPT |= {"optimizer": "sgd"}
 RECOMPUTE = {"activation_checkpointing": True}
+MUON = {"optimizer": "muon", "optimizer.lr": 1e-3}
 LAYOUTS = [
     # Every method on one stage, and every stage twice. `make test-layouts` has all pairs.
     *((method, {**CACHED, "zero": number % 4}) for number, method in enumerate(METHODS)),
@@ -36,6 +37,9 @@ LAYOUTS = [
     *(("simclr", {**CACHED, "zero": zero, "optimizer": "lamb"}) for zero in (1, 3)),
     *(("deepcluster", {**CACHED, "zero": zero, "offload_optimizer": True}) for zero in (1, 2, 3)),
     *(("dinov2", {**CACHED, **RECOMPUTE, "zero": zero}) for zero in (1, 3)),
+    *(("simclr", {**DIRECT, **MUON, "zero": zero}) for zero in (0, 1)),
+    ("simclr", {**DIRECT, **MUON, "zero": 2, "offload_optimizer": True}),
+    ("simclr", {"workers": 4, "micro_batch": 4, **MUON, "zero": 3}),
     ("mocov2", {**RESNET, **RECOMPUTE}),
     ("byol", {**DIRECT, **RESNET, **RECOMPUTE, "zero": 3}),
     ("simclr", {**CACHED, **SWIN, "zero": 3, "optimizer.lr": 0.3}),

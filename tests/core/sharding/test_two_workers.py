@@ -57,7 +57,7 @@ def results(images):
         "fp16": {"precision": "fp16", "zero": 2, "micro_batch": 8},
     }
     cases = [base | {"workers": 2, "zero": 0} | layout for layout in layouts.values()]
-    timed = settings("byol", data=str(images), image_size=16, time="1s", workers=2, zero=3)
+    timed = settings("byol", data=str(images), image_size=16, time="1s", workers=2, zero=3, optimizer="muon")
     *found, undone = on_workers(traced, [*cases, timed])
     alone = traced(base, World())[0]
     return {"undone": undone} | {

@@ -100,6 +100,7 @@ def results(images):
     cases = {run: on_two(*run) for run in RUNS} | {"fp32": on_two("dino", 3, precision="fp32")}
     for run, stage in OTHER_STAGE.items():
         cases[run]["other_stage"] = stage
+    cases["muon"] = on_two("simclr", 1, optimizer="muon", other_stage=3, **{"optimizer.lr": 1e-3})
     found = dict(zip(cases, on_workers(trained, list(cases.values())), strict=True))
     for result in found.values():
         if isinstance(result, Exception):
@@ -116,7 +117,7 @@ def test_stage_three_sends_half_the_bytes_of_fp32(results):
 
 
 def test_the_plan_agrees_with_what_is_sent(results):
-    for name in {*RUNS, "fp32"} - {("simclr", 3)}:  # on a CPU it runs the model once for each view
+    for name in {*RUNS, "fp32", "muon"} - {("simclr", 3)}:  # on a CPU it runs the model once for each view
         assert results[name]["planned"] == pytest.approx(results[name]["bytes"], rel=0.1), name
 
 
@@ -152,6 +153,14 @@ def test_another_layout_resumes_with_the_same_weights_and_optimizer_state(result
     saved = results[method, zero]["saved_state"]
     assert any(x.any() for name, x in saved.items() if name.startswith("velocity/"))
     assert_identical(results[method, zero]["restored"][where], saved)
+
+
+def test_muon_resumes_to_the_bit_and_on_other_layouts(results):
+    run = results["muon"]
+    assert_identical(run["resumed"], run["history"][-1])
+    assert run["saved_state"]["mean/projector.0.weight"].any()
+    for restored in run["restored"].values():
+        assert_identical(restored, run["saved_state"])
 
 
 @pytest.mark.parametrize("zero", [2, 3])
