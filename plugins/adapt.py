@@ -9,7 +9,7 @@ from typing import Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from untaught.core import (
@@ -72,7 +72,7 @@ class Adapt(Method):
         strength: float | None = Field(None, gt=0, le=1)  # by default it follows from the novelty
         images: PositiveInt = 50_000  # the most that it learns from
         blocks: PositiveInt | None = None  # that train at first; by default the last third
-        trunk_after: PositiveFloat = 64  # the passes over the images after which the other blocks are ramped in
+        trunk_after: PositiveInt = 500_000  # the examples after which the other blocks are ramped in
         trunk_images: PositiveInt = 5000  # with fewer images than this, those blocks stay frozen
         cache_trunk: bool = True  # false for a network with a path around its blocks, such as a DenseNet
         patches: float = Field(0.375, gt=0, le=1)  # the share that a ViT's last blocks see of a cached view
@@ -90,8 +90,7 @@ class Adapt(Method):
         self.split = Split(self.backbone, config.blocks)
         self.stock_split = Split(self.stock.network, config.blocks)  # type: ignore[arg-type]
         self.most_images = min(data.size, config.images)
-        self.frees_trunk = self.most_images >= config.trunk_images
-        if not self.frees_trunk:
+        if self.most_images < config.trunk_images:
             self.split.freeze_trunk()
 
         size = data.image_size
@@ -112,6 +111,11 @@ class Adapt(Method):
         self.backbone.eval()
         return self
 
+    def order(self, epoch: int) -> Tensor:
+        """An epoch is one pass over the images that the run may learn from."""
+        sample = self.data.shuffled(0)[: self.most_images]
+        return sample[torch.randperm(len(sample), generator=self.data.rng("order", epoch))] if epoch else sample
+
     def fixed_views(self, clock: Clock, room: int) -> FixedViews:
         """A longer run takes more images, and then more views of each."""
         fewest_images = min(self.most_images, max(_JUDGED_IMAGES, clock.batch_size))
@@ -120,8 +124,8 @@ class Adapt(Method):
         views = min(clock.total * clock.batch_size // _USES_OF_A_VIEW, room)
         images = min(max(views // _FEWEST_DRAWS, fewest_images), self.most_images)
         draws = min(max(views // images, _FEWEST_DRAWS), _MOST_DRAWS)
-        steps = self._trunk_starts_at(clock) if self.frees_trunk else clock.total
-        return FixedViews(images, draws, steps if self.config.cache_trunk else 0, pixels=False)
+        steps = self._trunk_starts_at(clock) if self.config.cache_trunk else 0
+        return FixedViews(images, draws, steps, pixels=False)
 
     def frozen(self, batch: Batch) -> dict[str, Tensor]:
         """The stock model's features, the averages of its middle layers, and the output of its trunk."""
@@ -196,7 +200,8 @@ class Adapt(Method):
         ]
 
     def _trunk_starts_at(self, clock: Clock) -> int:
-        return math.ceil(self.config.trunk_after * self.most_images / clock.batch_size)
+        """It does not depend on the data, so that `--from` never goes back to the cache once the trunk has moved."""
+        return math.ceil(self.config.trunk_after / clock.batch_size)
 
     def _view(self, batch: Batch) -> Tensor:
         if len(batch.views) != 1:

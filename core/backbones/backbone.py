@@ -144,8 +144,11 @@ class Backbone(nn.Module):
 
     @property
     def takes_any_size(self) -> bool:
-        """Whether it runs on images of another size than the one that it was built for."""
-        return "img_size" not in self.arguments or any(key in self.arguments for key in ANY_SIZE)
+        """Whether it runs on images of another size than the one that it was built for, as far as can be told."""
+        if any(key in self.arguments for key in ANY_SIZE):
+            return True
+        name = self.settings.name
+        return "img_size" not in self.arguments and not (is_plugin(name) or is_object_name(name))
 
     @property
     def smallest_side(self) -> int:

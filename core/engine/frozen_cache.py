@@ -6,7 +6,7 @@ a file of consecutive rows. One worker computes it, and all workers map it into 
 
 import json
 import math
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from pathlib import Path
 
@@ -25,6 +25,11 @@ from untaught.data_pipeline.storage.files import atomically, local_copy, write_t
 Outputs = dict[str, Tensor]
 
 CHUNK_ROWS = 512
+_INTACT = "_intact"  # `Batch.intact`, which is stored beside the outputs
+
+
+class Stopped(Exception):
+    """A worker was asked to stop while the cache was being filled. All workers raise it together."""
 
 
 class FrozenCache:
@@ -32,12 +37,14 @@ class FrozenCache:
 
     Attributes:
         items: [images] the index positions of the fixed images.
+        stop_requested: Asked after each chunk that is written. If it says so, `fill` raises `Stopped`.
     """
 
     def __init__(self, engine: Engine, plan: FixedViews, items: Tensor, folder: RunFolder | None) -> None:
         """Without a `folder`, each worker computes every chunk for itself and holds it in memory."""
         self.plan = plan
         self.items = items
+        self.stop_requested: Callable[[], bool] = lambda: False
         self._engine = engine
         self._folder = folder
         self._rows = plan.images * plan.draws
@@ -75,13 +82,14 @@ class FrozenCache:
         own_chunks = [chunks[world.rank % len(chunks)] for chunks in rounds]
         lengths = [len(self._rows_in(chunks[0])) for chunks in rounds]
         padded = [self._rows_in(chunk, length) for chunk, length in zip(own_chunks, lengths, strict=True)]
-        for outputs, chunk, chunks in zip(self._compute(loader, padded), own_chunks, rounds, strict=True):
-            if world.rank < len(chunks):
-                with atomically(self._file(chunk)) as partial:
-                    save_file({name: x[: len(self._rows_in(chunk))] for name, x in outputs.items()}, partial)
-        world.barrier()
+        with closing(self._compute(loader, padded)) as computed:
+            for outputs, chunk, chunks in zip(computed, own_chunks, rounds, strict=True):
+                if world.rank < len(chunks):
+                    self._write(chunk, outputs)
+                if any(world.any(self.stop_requested())):  # This also waits until all have written.
+                    raise Stopped
         for chunk in wanted:
-            with local_copy(self._file(chunk)) as local:
+            with local_copy(self._file(chunk, is_whole=self._file(chunk).exists())) as local:
                 self._chunks.append(load_file(local))  # It maps the file, and reads a page when that is used.
 
     def read(self, rows: Tensor, names: Iterable[str] | None = None) -> Outputs:
@@ -90,11 +98,17 @@ class FrozenCache:
         return {
             name: torch.stack([self._chunks[chunk][name][offset] for chunk, offset in places])
             for name in names or self._chunks[0]
+            if name != _INTACT
         }
 
-    def _file(self, chunk: int) -> Path:
+    def _write(self, chunk: int, outputs: Outputs) -> None:
+        with atomically(self._file(chunk, is_whole=bool(outputs[_INTACT].all()))) as partial:
+            save_file({name: x[: len(self._rows_in(chunk))] for name, x in outputs.items()}, partial)
+
+    def _file(self, chunk: int, is_whole: bool = True) -> Path:
+        """A chunk with substitutes for unreadable images has another name, so that the next start reads them again."""
         assert self._folder is not None
-        return self._folder.frozen / f"chunk-{chunk:06d}.safetensors"
+        return self._folder.frozen / f"{'chunk' if is_whole else 'substituted'}-{chunk:06d}.safetensors"
 
     def _rows_in(self, chunk: int, length: int | None = None) -> Tensor:
         """With a `length`, they repeat until there are so many."""
@@ -116,5 +130,5 @@ def frozen_outputs(engine: Engine, loader: Loader, requests: Iterable[Request]) 
     dtype = torch.float32 if engine.config.precision == "fp32" else torch.bfloat16
     with closing(loader.load(requests)) as batches:
         for batch in batches:
-            outputs = engine.frozen(batch)
+            outputs = engine.frozen(batch) | {_INTACT: batch.intact}
             yield {name: (x.to(dtype) if x.is_floating_point() else x).cpu() for name, x in outputs.items()}

@@ -1,7 +1,7 @@
 """The one training loop. `training/trainer.py` adds a run folder to it, and the linear probes use it bare."""
 
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -73,7 +73,9 @@ class Loop:
             raise UserError(f"frozen_cache has room for {room:,} views, and the method asks for more: {plan}.")
         return plan
 
-    def prepare(self, folder: RunFolder | None = None) -> str | None:
+    def prepare(
+        self, folder: RunFolder | None = None, stop_requested: Callable[[], bool] = lambda: False
+    ) -> str | None:
         """Does the frozen work, and keeps it in `folder` or else in memory. `steps` calls this if nobody has.
 
         If the method finds nothing to learn, the clock moves to the last step, and this returns the reason.
@@ -83,6 +85,7 @@ class Loop:
         if plan is None:
             return None
         self.fixed = FixedSteps(self.engine, plan, folder)
+        self.fixed.cache.stop_requested = stop_requested
         self.fixed.cache.announce(self.draw_bytes)
         why_not_train = self.fixed.prepare(self.loader, self.clock)
         if why_not_train:
@@ -142,12 +145,13 @@ class Loop:
     def _size_share(self, step: int) -> float:
         return self.engine.passes.effort(self.clock_at(step)).size
 
-    def _is_fixed(self, step: int) -> bool:
+    def is_fixed(self, step: int) -> bool:
+        """Whether this step reads the cached outputs of fixed views."""
         return self.fixed is not None and step < self.fixed.plan.steps
 
     def _load_from(self, start: int) -> Generator[Sequence[Batch], None, None]:
         loader = self._loader_at(start)
-        if self.fixed and self._is_fixed(start):
+        if self.fixed and self.is_fixed(start):
             return self.fixed.load_steps(loader, partial(self._examples, start))
         requests = (placed.request for placed in self._examples(start))
         return loader.load_steps(requests, self.engine.micro_steps)
@@ -165,9 +169,9 @@ class Loop:
         if self.fixed:
             stream = Stream(self.fixed.order, self.fixed.plan.images)
         batch_size = self.clock.batch_size
-        is_fixed = self._is_fixed(start)
+        starts_fixed = self.is_fixed(start)
         for step in range(start, self.clock.total):
-            views_change = self._size_share(step) != self._size_share(start) or self._is_fixed(step) != is_fixed
+            views_change = self._size_share(step) != self._size_share(start) or self.is_fixed(step) != starts_fixed
             if step > start and (self._refresh_due(step) or views_change):
                 return
             first_example = step * batch_size  # counted from the start of the run

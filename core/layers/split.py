@@ -62,8 +62,8 @@ class Split:
 
         def keep_average(block: nn.Module, inputs: Any, output: Tensor) -> None:
             # Each position is normalised, since a few of a transformer's tokens are far longer than the others.
-            grid = output[:, None, None] if output.ndim == 2 else self._backbone.as_grid(output, images)
-            middle.append(F.layer_norm(grid, grid.shape[-1:]).mean((1, 2), dtype=torch.float32))
+            positions = self._by_position(output, images)
+            middle.append(F.layer_norm(positions, positions.shape[-1:]).mean(1, dtype=torch.float32))
 
         with ExitStack() as hooks:
             first_of_top = self._blocks[self._cut]
@@ -72,6 +72,14 @@ class Split:
                 hooks.enter_context(self._blocks[depth - 1].register_forward_hook(keep_average))
             features = self._backbone(images)
         return Inside(features, trunk[0], torch.cat(middle, 1))
+
+    def _by_position(self, x: Tensor, images: Tensor) -> Tensor:
+        """A block's output as [b, positions, channels], without the prefix tokens that the model declares."""
+        if x.ndim == 2:
+            return x[:, None]
+        if x.ndim == 3:
+            return x[:, getattr(self._backbone.model, "num_prefix_tokens", 0) :]
+        return self._backbone.as_grid(x, images).flatten(1, 2)
 
     def run_top(self, trunk: Tensor, image_shape: tuple[int, int, int], keep: Tensor | None = None) -> Tensor:
         """The features [b, d], from the `Inside.trunk` of images [b, *image_shape].

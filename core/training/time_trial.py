@@ -47,6 +47,9 @@ _ENOUGH_FOR_A_PASS = 0.5  # seconds
 # A small write would only reach a cache, so the speed of saving is assumed: in bytes a second, for each worker.
 _DISK_SPEED = 200e6
 _REMOTE_SPEED = 40e6
+_PREPARING_SECONDS = (
+    4e-4  # for each image. `prepare` needs the whole cache, so this is assumed too: it is what adapt takes.
+)
 
 
 class StepKind(NamedTuple):
@@ -157,7 +160,14 @@ class _Trial:
             plan = loop.fixed_views(start)
             return plan.images * plan.draws if plan else 0
 
-        return {"a fixed view": Pass((computing + writing) / loop.world.size, fixed_views)}
+        def fixed_images(start: Clock) -> int:
+            plan = loop.fixed_views(start)
+            return plan.images if plan else 0
+
+        passes = {"a fixed view": Pass((computing + writing) / loop.world.size, fixed_views)}
+        if type(loop.method).prepare is not Method.prepare:
+            passes["preparing an image"] = Pass(_PREPARING_SECONDS, fixed_images)
+        return passes
 
     def _time_steps_from(self, clock: Clock, duration: float, last_step: int) -> float:
         """Trains for `duration` after a first step, but not past `last_step`. Returns the mean time of a step."""

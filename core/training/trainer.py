@@ -14,6 +14,7 @@ from untaught.core.assembly.fast_schedule import Effort
 from untaught.core.base.clock import Clock
 from untaught.core.base.world import World
 from untaught.core.engine.checkpoint_state import restore_optimizer, restore_weights
+from untaught.core.engine.frozen_cache import Stopped
 from untaught.core.engine.loop import Loop
 from untaught.core.formats.checkpoint import Checkpoint, saved_steps
 from untaught.core.formats.run_folder import MetricsTail, RunFolder
@@ -120,13 +121,11 @@ class Trainer:
         """Trains to the end, or until any worker is asked to stop, and saves. Every worker must call it."""
         with ExitStack() as stack:
             keeper = _RunKeeper(self, stack, stop_requested)
-            for metrics in stack.enter_context(closing(self.steps())):
-                keeper.after_step(metrics)
-                if keeper.finished:
-                    break
+            steps = stack.enter_context(closing(self.steps()))
+            while not keeper.finished:
+                keeper.after_step(next(steps))
             keeper.save_and_wait()  # Even a run of no steps saves its untrained encoder.
-        if self.world.rank == 0 and self.clock.index == self.clock.total:
-            self.folder.forget_frozen_outputs()
+        self.loop.fixed = None  # Some file systems cannot remove the cache while its files are mapped.
 
 
 class _RunKeeper:
@@ -147,7 +146,7 @@ class _RunKeeper:
         self._loop = loop
         self._step_flops = trainer.step_flops
         self._stop_requested = stop_requested
-        self.finished = False
+        self.finished = loop.clock.index == loop.clock.total
 
         # Only the first worker writes these files. Those of a remote run grow locally, and are uploaded at intervals.
         metrics_file = None
@@ -164,9 +163,11 @@ class _RunKeeper:
 
         self._monitors = stack.enter_context(closing(MonitorRunner(loop, config, folder, trainer.start)))
         saved_step = loop.clock.index if trainer.resumed else None
-        why_not_train = loop.prepare(folder)
-        if why_not_train:
-            self._monitors.warn(why_not_train)
+        try:
+            if why_not_train := loop.prepare(folder, stop_requested):
+                self._monitors.warn(why_not_train)
+        except Stopped:  # The checkpoint that follows lets the next start keep what has been cached.
+            self.finished = True
         self._first_step = loop.clock.index
         self._log = MetricsLog(
             metrics_file,
@@ -259,8 +260,8 @@ class _RunKeeper:
         }
         during_step = loop.clock_at(loop.clock.index - 1)
         lr = self._config.optimizer.lr_at(during_step)
-        # The trial step counted the operations of full-size views, which `--fast` does not always use.
-        at_full_effort = loop.engine.passes.effort(during_step) == Effort()
+        # The trial step counted the operations of fresh, full-size views, which not every step has.
+        at_full_effort = loop.engine.passes.effort(during_step) == Effort() and not loop.is_fixed(during_step.index)
         step_flops = self._step_flops if at_full_effort else None
         self._log.record(loop.clock, lr, loop.seconds_waited, metrics | counts, step_flops)
 

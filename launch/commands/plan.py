@@ -36,7 +36,7 @@ _IMAGES_TO_MEASURE = 512
 _WARMUP_STEPS = 2
 _TIMED_STEPS = 4
 _BATCHES_OF_DATA = 8  # that the measuring run takes of the data set
-_MODEL_SETTINGS = {"method", "backbone", "views", "image_size", "loader", "activation_checkpointing"}
+_MODEL_SETTINGS = {"method", "backbone", "views", "image_size", "loader", "activation_checkpointing", "init"}
 _DEVICE_SETTINGS = {"precision", "device", "kernels", "gpu_decoding"}
 
 
@@ -116,6 +116,8 @@ def _rate_of_one_worker(config: RunConfig, index: Index, asked: dict[str, Any], 
     settings = _measuring_settings(config, asked, batch_size)
     with_launcher(settings, lambda launcher, settings: Pretraining(folder, settings, launcher, True).run())
     records = MetricsTail(folder).read()
+    if len(records) < _WARMUP_STEPS + _TIMED_STEPS:  # The method has found nothing to learn.
+        raise UserError(f"There are no steps to measure. {records[-1]['warning']}")
     elapsed = records[-1]["time"] - records[_WARMUP_STEPS - 1]["time"]
     return _TIMED_STEPS * batch_size / elapsed
 

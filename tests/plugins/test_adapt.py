@@ -15,7 +15,7 @@ from untaught.launch.base.errors import RunStopped
 from untaught.plugins import adapt
 
 RANDOM = {"init": "none", "backbone": TINY_VIT, "method.strength": 0.5}
-WHOLE_NETWORK = {"method.trunk_images": 1, "method.trunk_after": 0.48}  # three steps
+WHOLE_NETWORK = {"method.trunk_images": 1, "method.trunk_after": 48}  # three steps
 
 
 def changed(first, second):
@@ -53,26 +53,32 @@ def test_a_model_that_knows_the_images_is_saved_unchanged_at_once(images, tmp_pa
     assert "it is saved unchanged" in " ".join(capfd.readouterr().err.split())
 
 
-@pytest.mark.parametrize("cache", ["kept", "half lost"])
-def test_it_resumes_bit_for_bit_and_computes_only_what_the_cache_lacks(images, tmp_path, monkeypatch, cache):
+@pytest.mark.parametrize(("asked", "step", "chunks", "lacking"), [(1, 0, 1, 140), (3, 1, 2, 0)])
+def test_it_resumes_bit_for_bit_and_computes_only_what_the_cache_lacks(
+    images, tmp_path, monkeypatch, asked, step, chunks, lacking
+):
+    """The run is stopped when it has `asked` so often: while it fills the cache, or after its first step."""
     monkeypatch.setattr(frozen_cache, "CHUNK_ROWS", 160)
     options = {"max_steps": 6, **RANDOM, **WHOLE_NETWORK}
     train(images, tmp_path / "unbroken", "adapt", **options)
     run = Trainer.run
+    answers = iter([False] * (asked - 1))
+
+    def run_and_stop(self, is_stopped):
+        run(self, lambda: next(answers, True))
+        is_stopped.__self__.set()
+
     with monkeypatch.context() as stopping:
-        stopping.setattr(Trainer, "run", lambda self, stop: run(self, lambda: stop.__self__.set() or True))
-        with pytest.raises(RunStopped, match="step 1 of 6"):
+        stopping.setattr(Trainer, "run", run_and_stop)
+        with pytest.raises(RunStopped, match=f"step {step} of 6"):
             train(images, tmp_path / "run", "adapt", **options)
-    chunks = sorted((tmp_path / "run/frozen").glob("chunk-*"))
-    assert len(chunks) == 2
-    for chunk in {"kept": [], "half lost": chunks[:1]}[cache]:
-        chunk.unlink()
+    assert len(list((tmp_path / "run/frozen").glob("chunk-*"))) == chunks
 
     computed = []
     frozen = adapt.Adapt.frozen
     monkeypatch.setattr(adapt.Adapt, "frozen", lambda self, batch: computed.append(len(batch)) or frozen(self, batch))
     pretrain(images, out=tmp_path / "run", set="device=cpu", quiet=True)
-    assert sum(computed) == 1 + {"kept": 0, "half lost": 160}[cache]  # One image measures the size.
+    assert sum(computed) == 1 + lacking  # One image measures the size.
     assert_identical(contents(tmp_path / "run", 6), contents(tmp_path / "unbroken", 6))
 
 
@@ -115,6 +121,25 @@ def test_it_takes_five_channels_and_lists_the_files_that_it_cannot_read(tmp_path
     (tmp_path / "bands/7.tif").write_bytes(b"II*\0 cut short")
     result = train(tmp_path / "bands", tmp_path / "run", "adapt", **RANDOM | {"init": stock})
     assert result["bad_files"] == 1 and load_encoder(result).channels == 5
+
+
+def test_too_many_bad_files_stop_every_start_until_they_are_mended(tmp_path):
+    data = generate_images(tmp_path / "images", 20, (16, 16))
+    file = next(data.glob("*/*.jpg"))
+    whole = file.read_bytes()
+    file.write_bytes(b"\0" * len(whole))
+    options = {"max_bad_share": 0, "max_steps": 4, **RANDOM}
+    for _ in range(2):
+        with pytest.raises(UserError, match="1 images cannot be read"):
+            train(data, tmp_path / "run", "adapt", **options)
+    file.write_bytes(whole)
+    assert train(data, tmp_path / "run", "adapt", **options)["step"] == 4
+
+
+def test_an_epoch_is_a_pass_over_the_images_that_it_learns_from(images, tmp_path):
+    run = trainer(images, tmp_path, "adapt", **RANDOM, **{"method.images": 32})
+    first, second = (run.method.order(epoch).tolist() for epoch in range(2))
+    assert run.clock.epoch_size == 32 and first != second and sorted(first) == sorted(second)
 
 
 def test_images_that_are_all_alike_give_a_finite_encoder(tmp_path):

@@ -81,6 +81,7 @@ class Pretraining:
                 self._console.print("This run has finished already.")
             if run.config.val:
                 settle_val(folder)
+            folder.forget_frozen_outputs()
         return self._summarise(kept)
 
     def _seconds_left(self) -> float | None:

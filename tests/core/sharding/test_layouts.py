@@ -15,7 +15,7 @@ SWIN = {"backbone": {"name": "swin_tiny_patch4_window7_224", "embed_dim": 12, "d
 # Of three steps, the second has no Gram term, and the third has the teacher that was copied after the second.
 DINOV3 = {"method.name": "dinov3", "backbone.name": "vit_small_patch16_dinov3", "backbone.init_values": 1.0}
 # It trains on cached views for five steps, and then trains on fresh ones.
-ADAPT = {"init": "none", "method.strength": 0.5, "method.trunk_after": 0.8, "method.trunk_images": 1}
+ADAPT = {"init": "none", "method.strength": 0.5, "method.trunk_after": 80, "method.trunk_images": 1}
 ADAPT |= {"optimizer": "sgd"}
 RECOMPUTE = {"activation_checkpointing": True}
 MUON = {"optimizer": "muon", "optimizer.lr": 1e-3}
