@@ -40,6 +40,7 @@ class MoCoV3(Method):
         hidden: PositiveInt = 4096
         dim: PositiveInt = 256
         xavier_init: bool = False  # of a ViT, as in the reference
+        as_convnet: bool = False  # a ViT gets a ResNet's heads and crops, and its patch embedding and positions train
 
     def __init__(self, config: Config, backbone: Backbones, data: Data) -> None:
         super().__init__(config, backbone, data)
@@ -47,7 +48,8 @@ class MoCoV3(Method):
         if config.xavier_init:
             named_apply(_xavier, self.backbone.model)
         width = self.backbone.width
-        if self.backbone.is_vit:
+        as_vit = self.backbone.is_vit and not config.as_convnet
+        if as_vit:
             self.backbone.fix_positions()
             self.backbone.model.patch_embed.requires_grad_(False)  # training it makes the run unstable
             self.projector = mlp(width, config.hidden, config.hidden, config.dim, last_norm="plain")
@@ -56,7 +58,7 @@ class MoCoV3(Method):
             self.projector = mlp(width, config.hidden, config.dim, last_norm="plain")
             self.predictor = mlp(config.dim, config.hidden, config.dim, last_bias=False)
         self.teacher = Teacher(nn.Sequential(self.backbone, self.projector), config.momentum, final_momentum=1.0)
-        least_area = 0.08 if self.backbone.is_vit else 0.2
+        least_area = 0.08 if as_vit else 0.2
         self.views = [view.but(crop=(least_area, 1)) for view in ASYMMETRIC]
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:

@@ -239,6 +239,12 @@ class RunConfig(Layout):
     centre: float | None = Field(None, gt=0, le=1)
     """The share of an image's shorter side that the saved encoder crops. None is 87.5%, or all of a small image."""
 
+    squash: bool = False
+    """Whether the saved encoder resizes the whole image to a square, in the place of that crop."""
+
+    interpolation: Literal["bilinear", "bicubic"] = "bicubic"
+    """How the saved encoder resizes an image. The views of training have their own setting."""
+
     precision: Precision = "auto"
     """The precision of the forward pass. Weights and losses are always fp32."""
 

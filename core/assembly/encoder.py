@@ -194,14 +194,20 @@ def view_of(preprocessing: Preprocessing) -> View:
     return evaluation_view(preprocessing.image_size, preprocessing.centre, preprocessing.interpolation)
 
 
+def preprocessing_of(config: RunConfig) -> Preprocessing:
+    """How a run's encoder prepares its images."""
+    return Preprocessing(
+        format_version=FORMAT_VERSION,
+        image_size=config.image_size,
+        centre=evaluation_view(config.image_size, config.centre).centre,
+        normalisation=config.normalisation,
+        **config.model_dump(include={"squash", "interpolation"}, exclude_defaults=True),
+    )
+
+
 def describe_encoder(method: Method, config: RunConfig) -> dict[str, Any]:
     """The description to store with the weights of `method.encoder()`."""
-    preprocessing: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "image_size": config.image_size,
-        "centre": evaluation_view(config.image_size, config.centre).centre,
-        "normalisation": config.normalisation,
-    }
+    preprocessing = preprocessing_of(config).as_stored()
     network = method.encoder()
     if type(network) is Backbone:
         return BackboneDescription(**preprocessing, backbone=network.settings, arguments=network.arguments).as_stored()

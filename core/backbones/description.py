@@ -43,6 +43,12 @@ class BackboneDescription(Preprocessing):
     backbone: BackboneSettings
     arguments: dict[str, Any] = {}  # What the model was built with.
 
+    def as_stored(self) -> dict[str, Any]:
+        """Without `authors_pooling`, whose effect `arguments` hold already."""
+        stored = super().as_stored()
+        del stored["backbone"]["authors_pooling"]
+        return stored
+
     @property
     def maker(self) -> str:
         """The name of the code that builds the network."""

@@ -30,6 +30,7 @@ _ARGUMENTS_THAT_SHAPE_WEIGHTS = (
     "use_fc_norm",
     "batch_norm",
 )
+_RESIZE_AND_CROP = ("image_size", "centre", "squash", "interpolation")
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,7 @@ class Pretrained:
         if foreign:
             architecture, preprocessing = foreign.describe(chosen_backbone)
             stated = preprocessing.model_dump(mode="json", include=preprocessing.model_fields_set)
-            known: dict[str, Any] = {
-                key: stated[key] for key in ("image_size", "centre", "normalisation") if key in stated
-            }
+            known: dict[str, Any] = {key: stated[key] for key in (*_RESIZE_AND_CROP, "normalisation") if key in stated}
             own_size = {"img_size": known["image_size"]} if "image_size" in known else {}
             return {"backbone": own_size | architecture, **known}
 
@@ -58,14 +57,16 @@ class Pretrained:
             size = data.input_size[-1]
             normalisation = {"mean": data.mean, "std": data.std}
             pixels = {"image_size": size, "centre": min(data.crop_pct, 1), "normalisation": normalisation}
-            return {"backbone": {"name": name, "img_size": size}, **pixels}
+            interpolation = "bilinear" if data.interpolation == "bilinear" else "bicubic"
+            resize = {"squash": data.crop_mode == "squash", "interpolation": interpolation}
+            return {"backbone": {"name": name, "img_size": size}, **pixels, **resize}
 
         backbone = {"img_size": description.image_size} | description.backbone.model_dump()
         if isinstance(description, BackboneDescription):
             arguments = description.arguments.items()
             backbone |= {key: value for key, value in arguments if key in _ARGUMENTS_THAT_SHAPE_WEIGHTS}
         normalisation = description.normalisation.model_dump(mode="json", exclude_unset=True)
-        sizes = {"image_size": description.image_size, "centre": description.centre}
+        sizes = description.model_dump(include=set(_RESIZE_AND_CROP))
         return {"backbone": backbone, **sizes, "normalisation": normalisation}
 
     def load_into(self, method: Any) -> None:
@@ -181,8 +182,21 @@ def _without_classifier(weights: Weights, model: nn.Module) -> Weights:
     return {name: tensor for name, tensor in weights.items() if name not in dropped}
 
 
+def _require_room_for_attention_biases(weights: Weights, backbone: Backbone) -> None:
+    """timm's filter drops DINOv3's biases for a model that has none, which is right only if they are zero."""
+    attention = backbone.model.blocks[0].attn
+    if attention.qkv is None or attention.qkv.bias is not None or getattr(attention, "q_bias", None) is not None:
+        return
+    biases = (bias * weights.get(f"{name}_mask", 1) for name, bias in weights.items() if name.endswith("attn.qkv.bias"))
+    if any(bias.any() for bias in biases):
+        name = backbone.settings.name.partition(".")[0]
+        remedy = f"--backbone {name}_qkvb" if timm.is_model(f"{name}_qkvb") else "--set backbone.qkv_bias=true"
+        raise UserError(f"These weights have biases in their attention, and {name} has none. Give {remedy}.")
+
+
 def _with_resized_positions(weights: Weights, backbone: Backbone) -> Weights:
     if isinstance(backbone.model, Eva):
+        _require_room_for_attention_biases(weights, backbone)
         return eva.checkpoint_filter_fn(weights, backbone.model)
     if backbone.is_vit:
         return vision_transformer.checkpoint_filter_fn(weights, backbone.model)

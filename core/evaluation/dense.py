@@ -23,6 +23,7 @@ from untaught.core.evaluation.intervals import Estimate, jackknife
 from untaught.core.evaluation.pyramid import Pyramid, in_fp32
 from untaught.core.optim.segments import Rule
 from untaught.core.optim.settings import Optimizer
+from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.loading.batch import Batch
 from untaught.data_pipeline.sources.annotations import IGNORED, Annotated, instance_mask, label_map, read_annotations
 from untaught.data_pipeline.views.view import View
@@ -89,8 +90,18 @@ class Dense(Transfer):
         annotations = read_annotations(self.config.annotations, "train", self.label_maps)
         return {image.path: image for image in annotations.images}
 
+    def _require_crops_alone(self) -> None:
+        """Of what a view does to an image's geometry, a batch tells only the crop."""
+        for name in ("flip", "vertical_flip", "rotation", "quarter_turns", "grid"):
+            if any(getattr(view, name) for view in self.views):
+                raise UserError(
+                    f"Boxes and masks would not follow views.{name}, so leave it out. "
+                    "This protocol mirrors half of its images itself, with their targets."
+                )
+
     def examples(self, batch: Batch) -> tuple[Tensor, list[tuple[Annotated, Crop]]]:
         """The views [b, channels, side, side], half of them flipped, and for each its annotations and its crop."""
+        self._require_crops_alone()
         (views,) = batch.views
         flips = batch.uniform("flip") < 0.5  # [b]
         views = torch.where(flips[:, None, None, None], views.flip(3), views)

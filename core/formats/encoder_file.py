@@ -136,9 +136,10 @@ def timm_name(source: str | Path) -> str:
     """timm's name for a source that is no path. Raises unless timm has pretrained weights for it."""
     name = str(source).removeprefix(TIMM_OWNER)
     if not timm.is_model(name):
+        of_the_hub = f" A model on the Hugging Face Hub is named {HUB_SCHEME}OWNER/NAME." if "/" in name else ""
         raise UserError(
             f"{source} is neither a run folder, a file nor the name of a timm model."
-            f"{did_you_mean(Path(name).name, timm.list_models())}"
+            f"{did_you_mean(Path(name).name, timm.list_models())}{of_the_hub}"
         )
     architecture, has_tag, _ = name.partition(".")  # As in resnet18.a1_in1k.
     known = timm.list_pretrained(f"{architecture}.*")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from untaught.core.assembly.config import RunConfig
-from untaught.core.assembly.encoder import evaluation_view
+from untaught.core.assembly.encoder import preprocessing_of, view_of
 from untaught.core.contract.method import Method
 from untaught.core.contract.monitor import Entropies
 from untaught.core.engine.loop import Loop
@@ -79,7 +79,7 @@ class MonitorInputs:
         share_size = math.ceil(len(items) / self._world.size)
         places = torch.arange(share_size) + self._world.rank * share_size
         share = items[places % len(items)]
-        view = evaluation_view(self._config.image_size, self._config.centre).but(normalise=True)
+        view = view_of(preprocessing_of(self._config)).but(normalise=True)
         with closing(replace(loader, views=[view]).load_in_order(share, self._config.examples_per_worker)) as batches:
             yield from batches
 

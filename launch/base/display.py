@@ -9,6 +9,7 @@ from rich.console import Console
 
 from untaught.core.assembly.config import RunConfig
 from untaught.core.assembly.fast_schedule import Fast
+from untaught.core.backbones.architectures import passed_instance
 from untaught.core.formats.run_folder import MetricsTail, RunFolder
 from untaught.data_pipeline.index.index import Index
 from untaught.data_pipeline.sources.discovery import Sources, listed, open_index
@@ -143,7 +144,8 @@ def _describe_domain(config: RunConfig) -> str:
 
 def _describe_model(config: RunConfig) -> str:
     stem = " with a small-image stem" if config.backbone.small_stem else ""
-    start = config.origin or config.init or "random weights"
+    own_weights = "random weights" if passed_instance(config.backbone.name) is None else "its own weights"
+    start = config.origin or config.init or own_weights
     return f"{config.method.name} on {config.backbone.name}{stem}, from {start}"
 
 

@@ -49,7 +49,7 @@ def run_preview(asked: dict[str, Any], out: str | Path, count: int, quiet: bool)
     file = as_path(out)
     claim_file(file)
     no_folder = RunFolder(Path(os.devnull, "run"))
-    config, index, _ = resolve(no_folder, asked, console=new_console(quiet))
+    config, index, _ = resolve(no_folder, asked, console=new_console(quiet), load_init=False)
     keep_out_of_data(file, config.data, index)
     with writing_result(file) as partial_file:
         draw_views(config, index, count).save(partial_file, "PNG")

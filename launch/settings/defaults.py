@@ -196,7 +196,8 @@ def _pretrained_settings(draft: RunConfig, asked: Mapping[str, Any]) -> Layer:
         )
 
     # A network that takes any size is built for the weights' own, and so keeps all of their positions.
-    if not examine(chosen or backbone).arguments & ANY_SIZE.keys():
+    # A run's config.yaml lists `img_size` itself if that run had one.
+    if "format_version" in asked or not examine(chosen or backbone).arguments & ANY_SIZE.keys():
         settings["backbone"].pop("img_size", None)
     return settings
 

@@ -7,6 +7,7 @@ from typing import Any
 from untaught.core.base.yaml_text import parse_yaml
 from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.base.settings import deep_merge
+from untaught.launch.settings.upgrades import upgraded
 
 # The groups for which `method: simclr` is short for `method: {name: simclr}`.
 NAMED = ("method", "backbone", "optimizer")
@@ -143,4 +144,4 @@ def _read_file(file: str) -> Mapping[str, Any]:
         return {}
     if not isinstance(values, Mapping):
         raise UserError(f"{file} must hold settings as `name: value` lines, like a run's config.yaml.")
-    return values
+    return upgraded(normalise(values)) if "format_version" in values else values

@@ -49,12 +49,16 @@ class Resolved(NamedTuple):
 
 
 def resolve(
-    folder: RunFolder, asked: Mapping[str, Any], index: Index | None = None, console: Console | None = None
+    folder: RunFolder,
+    asked: Mapping[str, Any],
+    index: Index | None = None,
+    console: Console | None = None,
+    load_init: bool = True,
 ) -> Resolved:
     """The run that this command would train in `folder`. Nothing is written.
 
     It raises for every mistake that can be found without the hardware. If `index` is given, a new run takes it for
-    its data, and `asked["data"]` is not searched.
+    its data, and `asked["data"]` is not searched. Without `load_init`, a new run's `--init` is not tried on the model.
     """
     asked = canonical_settings(asked)
     find_data = partial(find_training_data, whole=index, console=console)
@@ -65,7 +69,7 @@ def resolve(
         elif asked.get("origin"):
             resolved = _resolve_from_run(asked, find_data)
         else:
-            resolved = _resolve_new(asked, find_data)
+            resolved = _resolve_new(asked, find_data, load_init)
             if console:
                 show_provenance(resolved.config, console)
         for monitor in resolved.config.monitors or ():
@@ -94,9 +98,9 @@ def _run_to_resume(folder: RunFolder, asked: Mapping[str, Any]) -> RunConfig | N
     return saved
 
 
-def _resolve_new(asked: Mapping[str, Any], find_data: FindData) -> Resolved:
+def _resolve_new(asked: Mapping[str, Any], find_data: FindData, load_init: bool) -> Resolved:
     defaults, index = new_run_defaults(asked, find_data)
-    config, dry_run = _freeze_and_try(defaults, asked, index, load_init=True)
+    config, dry_run = _freeze_and_try(defaults, asked, index, load_init)
     if dry_run.items > 1 and "batch_size" not in asked:
         # A recipe's batch counts items, and only the built method knows how many of them make one example.
         examples = max(config.batch_size // dry_run.items, 2)

@@ -5,25 +5,25 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from untaught.core.assembly.config import LAYOUT, OPERATIONAL, RunConfig
+from untaught.core.formats.encoder_file import names_a_published_model
 from untaught.core.formats.run_folder import RunFolder
 from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.views.view import View, resolve_views
 from untaught.launch.settings.freezing import as_defaults, freeze, source_digests, with_views
 from untaught.launch.settings.overrides import NAMED
+from untaught.launch.settings.upgrades import upgraded
 
 
 def read_saved_config(folder: RunFolder) -> RunConfig | None:
     """The config of the run in `folder` without its layout, or None where the folder is free for a new run.
 
-    This is where the config of an earlier release is upgraded: a setting that did not exist yet gets its default.
+    The config of an earlier release is upgraded. Any other setting that did not exist yet gets its default.
     The method's own settings get theirs from `freeze`, since reading a folder must not import the code that it names.
     """
     saved = folder.read_config()
     if saved is None:
         return None
-    config = RunConfig.parse({key: value for key, value in saved.items() if key not in LAYOUT})
-    if config.method.name == "distill":  # Up to 0.4.0, every step had fresh views.
-        config = config.but(method={"cache_teacher": False} | config.method.model_dump())
+    config = RunConfig.parse({key: value for key, value in upgraded(saved).items() if key not in LAYOUT})
     return config.but(views={name: View.parse(view).model_dump(mode="json") for name, view in config.views.items()})
 
 
@@ -42,6 +42,10 @@ def keep_earlier_choices(saved: RunConfig, asked: Mapping[str, Any]) -> dict[str
         asked["precision"] = saved.precision
     if saved.time and asked.get("time") == saved.time and asked.get("max_steps") is None:
         asked["max_steps"] = saved.max_steps
+    same_stock_model = saved.init and asked.get("init") == saved.init and names_a_published_model(saved.init)
+    if same_stock_model and saved.method.name.startswith("evaluate:") and "encoder" in asked.get("method", {}):
+        # The user gave only the name, and a later release may build that model with other arguments.
+        asked["method"] = {**asked["method"], "encoder": saved.method.model_dump()["encoder"]}
     if asked.get("origin") and saved.origin:
         folder, step = split_origin(asked["origin"])
         saved_folder, saved_step = split_origin(saved.origin)

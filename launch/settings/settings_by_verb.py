@@ -106,6 +106,8 @@ def _unmet_needs(config: RunConfig) -> dict[str, str]:
         needs["optimizer.final_lr"] = "optimizer.schedule=cosine"
     if not optimizer.clip_norm:
         needs["optimizer.clip_each_tensor"] = "optimizer.clip_norm"
+    if config.squash:
+        needs["centre"] = "squash=false"
     if not config.val:
         needs["val_every"] = "--val"
     if load_method(config.method.name).frozen is Method.frozen:

@@ -69,5 +69,5 @@ def shrunk(arguments):
 
 
 def shrunk_python(code):
-    code = re.sub(r'\binit="[^"]+"', r"\g<0>, image_size=28", code)
+    code = re.sub(r'\binit="[^"]+"|\bmethod="adapt"(?![^()]*\binit=)', r"\g<0>, image_size=28", code)
     return re.sub(r'epochs=\d+|\btime="\w+"', "epochs=1", code)

@@ -12,6 +12,7 @@ from pages import PAGES, blocks, shrunk, shrunk_python, untaught_commands
 from support import train
 
 import untaught
+from untaught.core.contract.registry import load_method
 from untaught.data_pipeline.sources.synthetic import generate_images
 from untaught.launch.cli import main
 
@@ -49,6 +50,8 @@ def workspace(data, tmp_path, monkeypatch):
 def require_stock_models(text):
     from huggingface_hub import hf_hub_download
 
+    if re.search(r'--methods?[ =][\w,]*\badapt\b|method="adapt"', text):
+        text += load_method("adapt").recipe.init  # It starts from these weights without their being named.
     for name, repository in STOCK_MODELS.items():
         if name in text:
             try:

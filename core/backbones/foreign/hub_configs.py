@@ -29,21 +29,28 @@ def read_configs(weights_file: Path) -> tuple[Json, Json]:
     return (config, _read_json(weights_file.with_name(PROCESSOR_FILE))) if is_a_models else ({}, {})
 
 
-def architecture_in(config: Json, weights: Weights, source: str) -> Architecture:
-    """The backbone's settings. Raises for a model that timm cannot rebuild."""
+def architecture_in(config: Json, weights: Weights) -> Architecture | None:
+    """The backbone's settings, or None for a model that timm cannot rebuild from its config."""
     if "architecture" in config:  # timm's own format, which transformers' wrapper has too.
-        return _timm_architecture(config, source)
-    architecture = None
+        return _timm_architecture(config)
     if config["model_type"] in _VIT_TYPES:
-        architecture = _transformers_vit(config, weights)
-    elif config["model_type"] == "resnet":
-        architecture = _transformers_resnet(config, weights)
-    if architecture is None:
-        raise UserError(
-            f"{source} is transformers' {config['model_type']}, in a form that cannot be loaded. Those that can are "
-            f"the usual {', '.join(_VIT_TYPES)} and resnet. timm may have the same weights under a name of its own."
+        return _transformers_vit(config, weights)
+    if config["model_type"] == "resnet":
+        return _transformers_resnet(config, weights)
+    return None
+
+
+def why_unknown(config: Json, source: str) -> str:
+    """Tells the user why `architecture_in` found none."""
+    if "architecture" in config:
+        return (
+            f"{source} is a {config['architecture']}, and timm {timm.__version__} has no model of that name. "
+            "Name its architecture with --backbone."
         )
-    return architecture
+    return (
+        f"{source} is transformers' {config['model_type']}, in a form that cannot be loaded. Those that can are "
+        f"the usual {', '.join(_VIT_TYPES)} and resnet. timm may have the same weights under a name of its own."
+    )
 
 
 def preprocessing_in(config: Json, processor: Json, source: str) -> Json:
@@ -73,10 +80,10 @@ def _read_json(file: Path) -> Json:
         raise UserError(f"{file} is damaged: {error}") from None
 
 
-def _timm_architecture(config: Json, source: str) -> Architecture:
+def _timm_architecture(config: Json) -> Architecture | None:
     name = config["architecture"]
     if not timm.is_model(name):  # A downloaded file must never name code of the user's.
-        raise UserError(f"{source} is a {name}, and timm {timm.__version__} has no model of that name.")
+        return None
     arguments = config.get("model_args") or {}
     return {key: value for key, value in arguments.items() if key not in _CHOSEN_BY_THE_RUN} | {"name": name}
 

@@ -7,7 +7,7 @@ import timm
 from torch import nn
 
 from untaught.core.backbones.description import Preprocessing
-from untaught.core.backbones.foreign.hub_configs import architecture_in, preprocessing_in, read_configs
+from untaught.core.backbones.foreign.hub_configs import architecture_in, preprocessing_in, read_configs, why_unknown
 from untaught.core.backbones.foreign.recognition import Architecture, recognise, size_of_positions
 from untaught.core.backbones.foreign.selection import Selection, select_backbone
 from untaught.core.backbones.foreign.tensor_files import Weights, read_tensors
@@ -44,7 +44,10 @@ class ForeignWeights:
         """
         config, processor = read_configs(self.file)
         prefix, weights, _ = select_backbone(self.tensors, self.source)
-        found = architecture_in(config, weights, self.source) if config else recognise(weights, prefix)
+        found = architecture_in(config, weights) if config else None
+        if config and not (found or backbone):
+            raise UserError(why_unknown(config, self.source))
+        found = found or recognise(weights, prefix)
         if backbone and not (found and found["name"] == backbone.partition(".")[0]):
             found = {"name": backbone}
         if found is None:

@@ -18,17 +18,33 @@ from untaught.launch.settings.defaults import default_method
 from untaught.launch.settings.overrides import merge
 from untaught.launch.settings.resolve import resolve
 from untaught.launch.settings.training_data import learns_from_labels
+from untaught.launch.settings.upgrades import predates_0_5, upgraded
 
 Variants = dict[str, dict[str, Any]]  # The settings in which each differs from the others, by its name.
 
 _MOST_TRIALS = 10_000
 _UNTRAINED = "untrained"
+# With `format_version`, the backbone's settings count as complete.
+_CHANGED_FOR_INIT_IN_0_5 = (
+    "format_version",
+    "method",
+    "backbone",
+    "optimizer",
+    "unfreeze",
+    "centre",
+    "squash",
+    "interpolation",
+)
 
 
 def plan_trials(comparison: Comparison, shared: dict[str, Any], folder: Path) -> list[Trial]:
     """A trial for each variant and seed. `shared` holds the settings that the user gave for all of them."""
     shared = dict(shared)
-    variants = _variants(comparison, method_settings=shared.pop("method", {}), init=shared.get("init"))
+    earlier = _earlier_pretrained_trials(folder)
+    if earlier and shared.get("init") and not {"backbone", "image_size"} & set(comparison.sweep):
+        shared = {"image_size": next(iter(earlier.values()))["image_size"], **shared}
+    init = None if earlier else shared.get("init")  # `--init` did not choose the method then.
+    variants = _variants(comparison, method_settings=shared.pop("method", {}), init=init)
     shared = merge(_common_network(shared, variants, folder), shared)
     if comparison.baselines:
         variants = _with_baselines(variants, comparison)
@@ -49,11 +65,24 @@ def plan_trials(comparison: Comparison, shared: dict[str, Any], folder: Path) ->
         for seed in range(first_seed, first_seed + seeds):
             asked = {key: value for key, value in (settings | {"seed": seed}).items() if value is not None}
             run = RunFolder(folder / "trials" / re.sub(r"[^\w.=+-]+", "_", f"{folder_name}-seed{seed}"))
+            sibling = earlier.get(run.path.name.rpartition("-seed")[0])
+            if sibling and not run.config.exists():  # The seeds of one variant must train alike.
+                asked = merge({key: sibling[key] for key in _CHANGED_FOR_INIT_IN_0_5}, asked)
             # A new trial can have no mistake that the first seed lacks, but one that exists may hold other settings.
             if seed == first_seed or run.config.exists():
                 config = resolve(run, merge(asked)).config
             trials.append(Trial(title, run.path, asked, learns_from_labels(config) and config.max_steps != 0))
     return trials
+
+
+def _earlier_pretrained_trials(folder: Path) -> Variants:
+    """The upgraded config of each variant that 0.4.0 ran with `--init`, whose defaults have changed since."""
+    earlier = {}
+    for file in sorted((folder / "trials").glob("[!.]*/config.yaml")):
+        stored = RunFolder(file.parent).read_config()
+        if stored and stored.get("init") and predates_0_5(stored):
+            earlier[file.parent.name.rpartition("-seed")[0]] = upgraded(stored)
+    return earlier
 
 
 def _variants(comparison: Comparison, method_settings: dict[str, Any], init: str | None) -> Variants:

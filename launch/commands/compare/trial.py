@@ -23,6 +23,7 @@ from untaught.launch.commands.pretrain.supervisor import Pretraining
 from untaught.launch.launchers.dispatch import with_launcher
 from untaught.launch.launchers.interface import Launcher
 from untaught.launch.settings.overrides import merge
+from untaught.launch.settings.saved_run import read_saved_config
 from untaught.launch.workers.user_code import user_code_in
 
 _RESULT = "result.json"
@@ -77,7 +78,9 @@ def _train_and_score(
 ) -> Result:
     # A trial with a checkpoint keeps its length, and the untrained baseline has its own.
     if scored["time"] and "max_steps" not in asked and not saved_steps(folder):
-        asked = merge(asked, {"time": scored["time"]})
+        saved = read_saved_config(folder)
+        steps = saved.max_steps if saved and not saved.time else None  # Up to 0.4.0, only the chosen steps were saved.
+        asked = merge(asked, {"max_steps": steps} if steps else {"time": scored["time"]})
     # Start-up does not count towards the time, or the first trial would pay for the caches that the others find warm.
     Pretraining(folder, merge(asked), launcher, quiet=True, time_from=None).run()
     settings = scoring_settings(str(folder.path), asked, benchmark)

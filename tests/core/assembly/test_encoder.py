@@ -81,6 +81,4 @@ def test_a_description_is_written_as_the_last_release_wrote_it():
     for file in files:
         stored = read_description(file)
         del stored["step"]
-        written = parse_description(stored).as_stored()
-        assert not written.get("backbone", {}).pop("authors_pooling", False)  # It is newer, and off for these.
-        assert json.dumps(written) == json.dumps(stored)
+        assert json.dumps(parse_description(stored).as_stored()) == json.dumps(stored)

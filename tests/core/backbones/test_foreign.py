@@ -95,12 +95,20 @@ def test_a_model_of_the_hub_by_its_name_and_by_its_file_in_the_cache(images, tmp
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(hub, "hf_hub_download", download)
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", tmp_path / "cache")
+    with pytest.raises(UserError, match=r"neither a run folder.*hf-hub:OWNER/NAME"):
+        load_encoder("someone/model")  # It may be a mistyped path.
+    assert canonical_source("facebook/model") == "hf-hub:facebook/model"
+
+    cached = tmp_path / "cache/models--someone--model/snapshots/0a1b"
+    cached.mkdir(parents=True)
+    (cached / "config.json").touch()
     for source in ("someone/model", "hf-hub:someone/model@main", canonical_source(snapshot / "model.safetensors")):
         encoder = load_encoder(source)
         torch.testing.assert_close(encoder(PIXELS), load_encoder(run)(PIXELS))
         assert encoder.view == load_encoder(run).view
     with pytest.raises(UserError, match="someone/typo is neither a run folder"):
-        load_encoder("someone/typo")
+        load_encoder("hf-hub:someone/typo")
 
     os.mkdir("someone")  # Now it is a mistyped path.
     assert canonical_source("someone/model") == os.path.abspath("someone/model")
@@ -108,6 +116,29 @@ def test_a_model_of_the_hub_by_its_name_and_by_its_file_in_the_cache(images, tmp
     (snapshot / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match="has no model of that name"):
         load_encoder(snapshot)
+
+
+@pytest.mark.parametrize("config", [{"architecture": "untaught_convnet_tiny"}, {"model_type": "other"}])
+def test_weights_beside_an_unknown_config_load_with_a_backbone(images, tmp_path, config):
+    run = train(images, tmp_path / "run", backbone="convnet_tiny", max_steps=0)["run"]
+    export(run, format="timm", out=tmp_path / "model")
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    assert_features(tmp_path / "model", load_encoder(run).network(PIXELS), backbone="convnet_tiny")
+
+
+def test_init_keeps_the_whole_preprocessing(images, tmp_path):
+    export(
+        train(images, tmp_path / "run", "dino", max_steps=0)["run"], format="timm", out=(model := tmp_path / "model")
+    )
+    config = json.loads((model / "config.json").read_text())
+    config["pretrained_cfg"] |= {"crop_mode": "squash", "interpolation": "bilinear"}
+    (model / "config.json").write_text(json.dumps(config))
+    view = load_encoder(model).view
+    assert view.crop
+    assert view.interpolation == "bilinear"
+    for start, out in ((model, tmp_path / "first"), (tmp_path / "first", tmp_path / "second")):
+        train(images, out, "dino", init=str(start), max_steps=1)
+        assert load_encoder(out).view == view
 
 
 def test_dinos_checkpoint_gives_its_teacher_and_says_so(images, tmp_path, capsys):

@@ -6,8 +6,9 @@ import pytest
 import torch
 from support import train, trainer
 
-from untaught.core import Backbones, layer_decay, load_encoder
+from untaught.core import Backbones, UserError, layer_decay, load_encoder
 from untaught.core.backbones.backbone import BackboneSettings
+from untaught.core.backbones.pretrained import Pretrained
 
 DINOV3 = "vit_small_patch16_dinov3"
 # LayerScale starts near zero, where the blocks and their rotations would hardly change the tokens.
@@ -60,6 +61,17 @@ def test_registers_learn_as_slowly_as_the_patch_embedding(name):
     vit = build(name).model
     scales = {weight: rule.lr_scale for rule in layer_decay(vit, 0.5) for weight in rule.target}
     assert scales[vit.reg_token] == scales[vit.patch_embed.proj.weight] == scales[vit.blocks[0].attn.qkv.weight] / 2
+
+
+def test_dinov3s_attention_biases_are_dropped_only_if_they_are_zero(tmp_path):
+    backbone = build(DINOV3)
+    weights = backbone.model.state_dict() | {"blocks.1.attn.qkv.bias": torch.zeros(96)}
+    weights["storage_tokens"] = weights.pop("reg_token")  # The authors' name, by which timm knows their files.
+    torch.save(weights, tmp_path / "zero.pth")
+    Pretrained(str(tmp_path / "zero.pth")).load_backbones([backbone])
+    torch.save(weights | {"blocks.1.attn.qkv.bias": torch.ones(96)}, tmp_path / "biased.pth")
+    with pytest.raises(UserError, match=f"{DINOV3}_qkvb"):
+        Pretrained(str(tmp_path / "biased.pth")).load_backbones([backbone])
 
 
 def test_new_runs_take_the_class_token_and_older_ones_keep_the_mean(images, tmp_path):
