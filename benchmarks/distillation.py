@@ -23,7 +23,8 @@ SPEED_UP = 3
 def distill(options, out, *more, **environment):
     """Runs the whole command, prints its row, and returns its seconds."""
     command = [sys.executable, "-m", "untaught.launch", "pretrain", options.data / "train", "--out", out]
-    command += ["--method", "distill", "--teacher", options.teacher, "--backbone", "resnet18", *more]
+    command += ["--method", "distill", "--teacher", options.teacher, "--backbone", "resnet18"]
+    command += ["--set", "tracking=none", *more]
     if options.limit:
         command += ["--limit", options.limit]
     began_at = time.perf_counter()
