@@ -62,7 +62,7 @@ def test_a_run_with_the_cache_resumes_to_the_same_losses(images, tmp_path):
 
 def test_views_are_fixed_only_where_that_pays_and_all_images_fit(images, tmp_path):
     loop = trainer(images, tmp_path, "distill", **LONG, **{"method.patch_weight": 0}).loop
-    assert loop.draw_bytes == 4 * load_encoder(TEACHER).network.width  # It holds no patches.
+    assert set(first_batches(loop, 1)[0].frozen) == {"image"}
 
     def draws(method, steps, room):
         plan = method.fixed_views(replace(loop.clock, total=steps), room)
