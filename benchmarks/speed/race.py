@@ -2,6 +2,7 @@
 
 Tuned lightly trains for 1.5 epochs, with untaught's views, widths, optimizer and schedule, and sets the mark.
 untaught then gets ever longer runs until its mean accuracy is at least that.
+A ResNet's accuracy varies by about 0.7 points between seeds, so use more --rounds before reading a gap of 1 or 2.
 """
 
 import statistics
