@@ -124,6 +124,7 @@ class Distill(Method):
             "optimizer": {"lr": 5e-3},
             "views": {"crop": (0.5, 1), "blur": 0, "jitter": 0, "greyscale": 0},
         },
+        small_stem_up_to=56,  # At 64 px the usual stem leaves a 2 × 2 map, and trains ten times as fast.
     )
 
 

@@ -27,7 +27,7 @@ from untaught.data_pipeline.decoding.normalisation import Normalisation
 from untaught.data_pipeline.index.block_shuffle import Blocks
 from untaught.data_pipeline.loading.batch import Batch
 from untaught.data_pipeline.sources.relations import Relations
-from untaught.data_pipeline.views.view import View
+from untaught.data_pipeline.views.view import SMALL_IMAGE_SIZE, View
 
 Result = TypeVar("Result")
 
@@ -131,6 +131,7 @@ class Recipe(Settings):
         momentum_batch: The batch size that `method.momentum` is stated for, above 64 px.
         large: A function to the settings that differ above 64 px, for a given batch size and backbone.
         small: The settings that differ for images of 64 px or less, laid out like a config file.
+        small_stem_up_to: The largest of those sizes at which a ResNet gets the small-image stem.
         vit: The settings that differ, after those, where the backbone is a plain ViT.
         vectors: The settings that differ where the items are feature vectors.
     """
@@ -144,6 +145,7 @@ class Recipe(Settings):
     momentum_batch: int | None = None
     large: Callable[[Setup], dict[str, Any]] | None = None
     small: dict[str, Any] = {}
+    small_stem_up_to: int = SMALL_IMAGE_SIZE
     vit: dict[str, Any] = {}
     vectors: dict[str, Any] = {}
 

@@ -100,10 +100,12 @@ def _for_images(paper: Layer, run: _NewRun) -> Layer:
     # 3. What the data needs.
     defaults = deep_merge(defaults, _pixel_settings(run, sample), {"shuffle": shuffle_for(run.index)})
 
-    # 4. The recipe's variant for a ViT. The backbone is settled by now.
+    # 4. The recipe's variant for a ViT or a ResNet. The backbone is settled by now.
     architecture = _examine_backbone(run, defaults, image_size)
     if architecture.is_vit:
         defaults = deep_merge(defaults, normalise(recipe.vit))
+    if architecture.is_resnet and image_size > recipe.small_stem_up_to and not run.pretrained:
+        defaults = deep_merge(defaults, {"backbone": {"small_stem": False}})
 
     # 5. The paper's rules for this batch and backbone. The recipes for small images were tuned without them.
     batch_size = fitting_batch_size(defaults["batch_size"], len(run.index), fixed_workers(run.draft))

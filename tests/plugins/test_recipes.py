@@ -106,6 +106,15 @@ def test_swav_meets_both_of_its_scripts(defaults):
     assert Backbones(small.backbone, 224)().model.layer1[0].bn2.weight.eq(1).all()
 
 
+def test_distill_keeps_a_resnets_usual_stem_at_64_px(defaults):
+    def small_stem(method, backbone, size):
+        return defaults(method, backbone, image_size=size)[0].backbone.small_stem
+
+    assert not small_stem("distill", "resnet18", 64)
+    assert small_stem("distill", "resnet18", 32) and small_stem("distill", VIT, 64)
+    assert small_stem("simclr", "resnet18", 64)
+
+
 def test_dino_on_a_resnet(defaults):
     config, _ = defaults("dino", "resnet18")
     clock = config.clock(100, index=99)
