@@ -152,3 +152,9 @@ def test_voc_as_multilabel_and_what_is_refused(encoders, squares):
         run("segment", encoders["cmc"], squares, 1)
     with pytest.raises(UserError, match="detect has no use for k"):
         evaluate("detect", encoders["simclr"], train=squares, test=squares, k=3)
+
+
+@pytest.mark.parametrize(("protocol", "change"), [("detect", {"flip": 0.5}), ("segment", {"quarter_turns": True})])
+def test_views_that_the_targets_would_not_follow_are_refused(encoders, squares, protocol, change):
+    with pytest.raises(UserError, match="would not follow views"):
+        evaluate(protocol, encoders["simclr"], train=squares, test=squares, max_steps=1, set={"views": change})

@@ -125,6 +125,11 @@ def test_a_vit_instance_keeps_its_weights_under_a_method_that_initialises(images
     assert "keeps its own weights" in capsys.readouterr().err
 
 
+def test_an_instance_is_announced_with_its_own_weights(images, tmp_path, capsys):
+    pretrain(images, out=tmp_path, max_steps=0, set=BASE | SMALL_HEAD, backbone=nn.Conv2d(3, 6, 3))
+    assert "from its own weights" in " ".join(capsys.readouterr().err.split())
+
+
 def test_resuming_says_that_a_factorys_weights_are_not_used(images, tmp_path, capsys):
     def factory():
         net = nn.Conv2d(3, 6, 3)

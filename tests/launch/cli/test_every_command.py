@@ -142,6 +142,12 @@ def test_inspect_and_pack(images, tmp_path):
     assert printed(*command).startswith(f"100 images in 2 shards in {tmp_path}/shards; 1 bad files left out")
 
 
+def test_preview_loads_no_weights(images, tmp_path, monkeypatch):
+    monkeypatch.delattr("untaught.core.backbones.backbone.Backbone.download")
+    small = ["--image-size", 28, "--set", "backbone.depth=4"]
+    printed("preview", images, "--method", "adapt", "--out", tmp_path / "views.png", "--count", 1, *small)
+
+
 def test_preview(images, tmp_path):
     command = ["preview", images, "--out", tmp_path / "views.png", "--count", 2, *SMALL]
     assert as_json(results.PreviewResult, *command)["views"]
