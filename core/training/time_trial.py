@@ -122,15 +122,29 @@ class _Trial:
             if kind.is_fixed and not fixes_at_any_length:
                 first_of_kind.setdefault(kind._replace(is_fixed=False), clock)
 
-        seconds_each = self._timed_seconds / len(first_of_kind) / (2 if self._keeps_images else 1)
+        # Few runs get past their fixed views, so the later steps take no share of the timing from those.
+        kinds = len({kind._replace(is_fixed=False) if fixes_at_any_length else kind for kind in first_of_kind})
+        seconds_each = self._timed_seconds / kinds / (2 if self._keeps_images else 1)
         step_seconds: dict[Hashable, float] = {}
         for kind, clock in first_of_kind.items():
+            if step_seconds and self._is_out_of_reach(clock, min(step_seconds.values())):
+                step_seconds |= dict.fromkeys([kind, kind._replace(from_memory=True)], self.whole_seconds)
+                continue
             with self._loop.trying(self._few_fixed_views(clock) if kind.is_fixed else None):
                 step_seconds[kind] = self._time_steps_from(clock, seconds_each, clock.index + _MOST_TIMED_STEPS)
                 if self._keeps_images:  # The same steps again find their images in memory.
                     again = self._time_steps_from(clock, seconds_each, last_step=self._loop.clock.index)
                     step_seconds[kind._replace(from_memory=True)] = again
         return step_seconds
+
+    def _is_out_of_reach(self, clock: Clock, fixed_step_seconds: float) -> bool:
+        """Whether this step follows those with fixed views, and they alone would use up the time on every worker."""
+        plan = self._loop.fixed_views(clock)
+        if plan is None or clock.index < plan.steps:
+            return False
+        fixed_phase = (plan.steps - self._start.index) * fixed_step_seconds
+        (within_reach,) = self._loop.world.any(fixed_phase < self.whole_seconds)
+        return not within_reach
 
     def _few_fixed_views(self, clock: Clock) -> FixedSteps:
         """One micro-batch's, with their outputs in memory."""

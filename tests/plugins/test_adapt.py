@@ -8,6 +8,8 @@ from support import TINY_VIT, assert_identical, contents, metrics, train, traine
 
 from untaught.core import Clock, UserError, load_encoder
 from untaught.core.engine import frozen_cache
+from untaught.core.training.time_estimate import lasting
+from untaught.core.training.time_trial import measure_costs
 from untaught.core.training.trainer import Trainer
 from untaught.data_pipeline.sources.synthetic import generate_images
 from untaught.launch import pretrain
@@ -134,6 +136,16 @@ def test_too_many_bad_files_stop_every_start_until_they_are_mended(tmp_path):
             train(data, tmp_path / "run", "adapt", **options)
     file.write_bytes(whole)
     assert train(data, tmp_path / "run", "adapt", **options)["step"] == 4
+
+
+@pytest.mark.parametrize("trunk_after", [48, 10**7])
+def test_a_time_counts_the_frozen_work_and_times_only_the_steps_within_reach(images, tmp_path, trunk_after):
+    run = trainer(images, tmp_path, "adapt", max_steps=None, time="8s", **RANDOM, **{"method.trunk_after": trunk_after})
+    costs = measure_costs(run.loop, run.config, run.folder)
+    fresh = [seconds for kind, seconds in costs.step_seconds.items() if not kind.is_fixed]
+    assert fresh and (set(fresh) == {8}) == (trunk_after > 48)
+    assert [costs.passes["a fixed view"].times(lasting(run.clock, steps)) for steps in (1, 1000)] == [300, 800]
+    assert run.loop.fixed is None
 
 
 def test_an_epoch_is_a_pass_over_the_images_that_it_learns_from(images, tmp_path):
