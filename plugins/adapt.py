@@ -86,6 +86,7 @@ class Adapt(Method):
     def __init__(self, config: Config, backbone: Backbones, data: Data) -> None:
         super().__init__(config, backbone, data)
         self.backbone = backbone()
+        self.is_pretrained = backbone.pretrained
         self.stock = Teacher(copy.deepcopy(self.backbone), momentum=None)
         self.split = Split(self.backbone, config.blocks)
         self.stock_split = Split(self.stock.network, config.blocks)  # type: ignore[arg-type]
@@ -146,6 +147,8 @@ class Adapt(Method):
         # Machines may round differently, and all workers must hold the same values.
         self.novelty = float(step.max(self.targets.new_tensor(novelty)))
         share = min(max((self.novelty - _FAMILIAR) / (_NOVEL - _FAMILIAR), 0), 1)
+        if not self.is_pretrained:  # Random weights have nothing to lose.
+            share = 1
         self.strength = self.config.strength or _FULL_STRENGTH * share
         if not self.strength:
             return (
@@ -229,6 +232,7 @@ class Adapt(Method):
     any_size = False
     relative_cost = 0.1
     recipe = Recipe(
+        backbone="vit_small_patch14_dinov2",
         init="vit_small_patch14_dinov2",
         epochs=10,
         batch_size=64,

@@ -24,11 +24,14 @@ LEFT_TO_A_REAL_GPU = re.compile(
     "|test_compiled_blocks_train_alike.*(dino|mocov2)"
 )
 
-# These count as marked `long`. They take most of a minute or more each, and would put CI over its 25 minutes.
+# These count as marked `long`. They are among the slowest, and would put CI over its 25 minutes.
 LONG = re.compile(
     "test_a_run_grows_with_the_cluster"
     "|test_a_comparison_has_baselines"
     "|test_a_new_package_installs"
+    "|test_a_detached_run_outlives_its_command"
+    "|test_the_gpu_table_runs_on_any_device"
+    "|test_the_demo_measures_a_users_own_folder"
     "|test_the_estimate_of_model_and_optimizer_state"
     "|test_compiled_blocks_train_alike.*cpu-dino"
 )

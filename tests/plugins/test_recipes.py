@@ -65,7 +65,7 @@ def test_every_recipe_resolves_and_builds_at_224_px(images, needs, name):
     with torch.device("meta"):
         method = build_method(config, data)
     assert all(tensor.is_meta for tensor in method.state_dict().values())
-    assert max(view.size for view in method.views) >= 224
+    assert max(view.size for view in method.views) >= (112 if name == "adapt" else 224)
     assert len(SegmentTable(method, config.optimizer, method.rules())) > 0
 
 

@@ -61,7 +61,7 @@ def test_triton_kernels_compile_for_turing_and_hopper_and_spill_no_registers():
     result = run([sys.executable, TESTS / "compile_kernels.py", 75, 90], env=environment)
     assert result.returncode == 0, result.stderr
     kernels = json.loads(result.stdout)
-    assert len(kernels) == 10 and not any(kernel["spilled"] for kernel in kernels.values()), kernels
+    assert len(kernels) == 11 and not any(kernel["spilled"] for kernel in kernels.values()), kernels
 
 
 @pytest.mark.parametrize("layout", ["rows", "transposed", "strided"])

@@ -5,7 +5,7 @@ from support import assert_identical, contents, custom, metrics, train
 
 from untaught.core import UserError, knn_accuracy
 from untaught.core.formats.encoder_file import read_description
-from untaught.core.training import monitor_runner as watch
+from untaught.core.training import monitor_budget
 from untaught.launch import embed
 from untaught.plugins.monitors import rankme, spread
 
@@ -49,7 +49,7 @@ def test_with_it_the_monitor_stays_quiet(images, tmp_path):
 
 
 def test_no_monitor_changes_a_run_and_a_broken_one_is_named(images, tmp_path, monkeypatch):
-    monkeypatch.setattr(watch, "LOOK_EVERY", 1)
+    monkeypatch.setattr(monitor_budget, "LOOK_EVERY", 1)
     (file := tmp_path / "mine.py").write_text(MEDDLER)
     train(images, tmp_path / "alone", monitors=[])
     train(

@@ -34,6 +34,7 @@ USES = settings_by_verb.USES | protocol_uses()
 EVERY_SETTING = sorted({*RunConfig.model_fields, *Evaluation.model_fields, "method.other", "backbone.other"})
 # Read only where a run here does not go. The tests of workers, clusters, GPUs and MLflow give them.
 ELSEWHERE = {"timeout", "restarts", "gpu_type", "cpus_per_worker", "kernels", "gpu_decoding", "experiment"}
+ELSEWHERE |= {"frozen_cache"}  # test_adapt.py gives it
 FROM_A_MAPPING = {"origin", "collapse_patience"}  # test_from.py and test_monitors.py give these
 
 
@@ -98,6 +99,7 @@ def test_a_setting_that_the_verb_takes_is_read(verbs, verb, monkeypatch):
         ({"optimizer.drop_factor": 0.5}, "schedule=steps"),
         ({"optimizer.clip_each_tensor": True}, "clip_norm"),
         ({"val_every": 5}, "--val"),
+        ({"frozen_cache": "1GB"}, "frozen work"),
     ],
     ids=str,
 )
