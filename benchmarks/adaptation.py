@@ -1,6 +1,6 @@
 """What `adapt` gains over the stock DINOv2-S, on images that it never saw.
 
-    python benchmarks/adaptation.py data WORK train eurosat eurosat-1 eurosat-2 eurosat-3m histology cifar10 bccd
+    python benchmarks/adaptation.py data WORK train eurosat eurosat-1 eurosat-3m eurosat-3m-2 histology cifar10 bccd
     python benchmarks/adaptation.py data WORK score eurosat histology cifar10
     python benchmarks/adaptation.py data WORK detect
 
@@ -30,7 +30,7 @@ STOCK = "vit_small_patch14_dinov2"
 SIZE = 224
 DOMAINS = {"eurosat": "overhead", "histology": "histology", "cifar10": "photo", "bccd": "microscope"}
 TIMES = {"eurosat": "10m", "eurosat-3m": "3m", "histology": "10m", "cifar10": "4m", "bccd": "1m"}
-REPEATS = {"eurosat-1": 1, "eurosat-2": 2}  # Other seeds, at the length that the first run's time gave.
+REPEATS = ("eurosat-1", "eurosat-3m-2")  # RUN-SEED is another seed, at the length that RUN's time gave.
 SCORED_PER_CLASS = {"cifar10": {"train": 400, "test": 200}}
 CPU = torch.device("cpu")
 
@@ -66,7 +66,8 @@ def train(data, work, *runs):
     for run in runs:
         name = run.partition("-")[0]
         if run in REPEATS:
-            length = ["--max-steps", last_record(work / name)["step"], "--seed", REPEATS[run]]
+            first, _, seed = run.rpartition("-")
+            length = ["--max-steps", last_record(work / first)["step"], "--seed", seed]
         else:
             length = ["--time", TIMES[run]]
         command = [sys.executable, "-m", "untaught", "pretrain", training_images(data, work, name)]
@@ -136,7 +137,7 @@ def score(data, work, *names):
 
 def detect(data, work):
     settings = {"method.width": 64, "method.regions": 32, "tracking": "none"}
-    budget = {"epochs": 3, "batch_size": 4, "image_size": SIZE}
+    budget = {"epochs": 2, "batch_size": 4, "image_size": SIZE}
     for encoder in (STOCK, work / "bccd"):
         result = evaluate(
             "detect", encoder, train=data / "bccd", test=data / "bccd", set=settings, quiet=True, **budget
