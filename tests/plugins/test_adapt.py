@@ -36,7 +36,15 @@ def test_it_moves_the_last_blocks_towards_its_targets_and_saves_a_plain_backbone
     before, after = (load_encoder(run) for run in (stock, tmp_path))
     assert {name.split(".")[2] for name in changed(before.state_dict(), after.state_dict())} == {"blocks", "norm"}
     assert not any(".blocks.0." in name for name in changed(before.state_dict(), after.state_dict()))
-    assert "backbone" in after.about and not (tmp_path / "frozen").exists()
+    assert "backbone" in after.about and not (tmp_path / ".frozen-cache").exists()
+
+
+def test_a_folder_of_the_users_is_never_taken_for_the_cache(images, tmp_path):
+    train(images, tmp_path)
+    (tmp_path / "frozen").mkdir()
+    (tmp_path / "frozen/model.onnx").write_text("mine")
+    train(images, tmp_path)
+    assert (tmp_path / "frozen/model.onnx").read_text() == "mine"
 
 
 def test_a_long_run_frees_the_trunk_and_leaves_the_stock_model_alone(images, tmp_path):
@@ -74,7 +82,7 @@ def test_it_resumes_bit_for_bit_and_computes_only_what_the_cache_lacks(
         stopping.setattr(Trainer, "run", run_and_stop)
         with pytest.raises(RunStopped, match=f"step {step} of 6"):
             train(images, tmp_path / "run", "adapt", **options)
-    assert len(list((tmp_path / "run/frozen").glob("chunk-*"))) == chunks
+    assert len(list((tmp_path / "run/.frozen-cache").glob("chunk-*"))) == chunks
 
     computed = []
     frozen = adapt.Adapt.frozen
