@@ -1,4 +1,4 @@
-# From the repository root: docker build -f deploy/Dockerfile -t untaught:0.5.0 .
+# From the repository root: docker build -f deploy/Dockerfile -t untaught:0.6.0 .
 FROM python:3.12-slim
 
 # Triton compiles its launchers at run time (gcc, libc6-dev). KubeRay's probes call bash and wget.

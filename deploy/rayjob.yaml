@@ -33,7 +33,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           containers:
             - name: ray-head
-              image: &image untaught:0.5.0
+              image: &image untaught:0.6.0
               securityContext: &container-security
                 allowPrivilegeEscalation: false
                 capabilities: {drop: [ALL]}
