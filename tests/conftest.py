@@ -43,6 +43,16 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "stand_in_gpu: of the tests marked `gpu`, those that need the stand-in")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A GPU machine may lack a library that a file's other tests need. `make test` still fails on that."""
+    report = yield
+    missing = re.search("ModuleNotFoundError: .*", report.longreprtext)
+    if missing and collector.config.option.markexpr == "gpu":
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, missing[0])
+    return report
+
+
 def pytest_collection_modifyitems(items):
     # Files with slow tests go first, so that neither of xdist's workers is left alone with one at the end.
     slow_files = {item.path for item in items if item.get_closest_marker("slow")}
