@@ -46,6 +46,7 @@ from .layers.freezing import freeze_all_but_last as freeze_all_but_last
 from .layers.split import Split as Split
 from .optim.segments import Rule as Rule
 from .optim.segments import layer_decay as layer_decay
+from .optim.settings import FAST_MUON as FAST_MUON
 from .optim.settings import Optimizer as Optimizer
 from .parts.class_sampler import ClassSampler as ClassSampler
 from .parts.clustering import k_means as k_means

@@ -5,7 +5,23 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from untaught.core import STRONG, Backbones, Batch, Data, Method, Optimizer, Recipe, Settings, Step, info_nce, mlp
+from untaught.core import (
+    FAST_MUON,
+    STRONG,
+    Backbones,
+    Batch,
+    Data,
+    Method,
+    Optimizer,
+    Recipe,
+    Settings,
+    Step,
+    UserError,
+    by_example,
+    info_nce,
+    join_by_size,
+    mlp,
+)
 
 
 class SimCLR(Method):
@@ -14,6 +30,8 @@ class SimCLR(Method):
     For each of the 2B unit vectors z_i, where z_j is the other view of the same image:
 
         loss = -log[ exp(z_i·z_j / τ) / Σ_(k≠i) exp(z_i·z_k / τ) ]
+
+    With V > 2 views, the loss is the mean of that over the V - 1 other views j.
     """
 
     class Config(Settings):
@@ -22,6 +40,7 @@ class SimCLR(Method):
         temperature: PositiveFloat = 0.1  # τ
         hidden: PositiveInt = 2048
         dim: PositiveInt = 128
+        one_pass: bool = False  # All views of one size pass together, so BatchNorm's statistics span them.
 
     def __init__(self, config: Config, backbone: Backbones, data: Data) -> None:
         super().__init__(config, backbone, data)
@@ -30,18 +49,23 @@ class SimCLR(Method):
         self.projector[-1].bias.requires_grad_(False)  # the reference's last BatchNorm has no shift
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        """Both views' projections, [b, 2, d]."""
-        z = [self.projector(h) for h in self.backbone.each(batch.views)]
-        return {"z": torch.stack(z, 1)}
+        """The views' projections, [b, V, d]."""
+        passes = join_by_size(batch.views) if self.config.one_pass else batch.views
+        z = [self.projector(h) for h in self.backbone.each(passes)]
+        return {"z": by_example(torch.cat(z), len(batch))}
 
     def loss(self, out: dict[str, Tensor], step: Step) -> Tensor:
         """Equation 1, averaged over both directions as in the paper. The reference code adds them."""
-        z = F.normalize(out["z"], dim=-1)  # [b, 2, d]
-        keys = step.gather(z).flatten(0, 1)  # [2B, d]
-        i = torch.stack([2 * step.rows, 2 * step.rows + 1], 1)  # [b, 2]: where each view is among the keys
-        j = i.flip(1)  # and where its twin is
-        return info_nce(z.flatten(0, 1), keys, j.flatten(), self.config.temperature, exclude=i.flatten())
+        z = F.normalize(out["z"], dim=-1)  # [b, V, d]
+        V = z.shape[1]
+        if V < 2:
+            raise UserError("simclr needs at least two views of each image.")
+        keys = step.gather(z).flatten(0, 1)  # [V·B, d]
+        i = V * step.rows[:, None] + torch.arange(V, device=z.device)  # [b, V]: where each view is among the keys
+        j = torch.stack([i.roll(shift, 1) for shift in range(1, V)], 2)  # [b, V, V - 1]: and where its twins are
+        return info_nce(z.flatten(0, 1), keys, j.flatten(0, 1), self.config.temperature, exclude=i.flatten())
 
+    any_count = True
     family = "contrastive"
     views = (STRONG, STRONG)
     recipe = Recipe(
@@ -61,5 +85,11 @@ class SimCLR(Method):
                 "saturation": 0.4,
                 "hue": 0.1,
             },
+        },
+        fast={
+            "backbone": "convnet_quick",
+            "optimizer": FAST_MUON | {"weight_decay": 0.3},
+            "method": {"temperature": 0.2, "hidden": 512, "one_pass": True},
+            "fast": {"sizes": (0.5, 0.5, 0.5, 0.5, 1), "tokens": 1, "draws": 2, "area": 0.6},
         },
     )

@@ -1,7 +1,7 @@
-"""`--fast`: the early part of a run sees smaller views, and a ViT's student sees fewer of their patches."""
+"""The schedule of `--fast`: the early part of a run sees smaller views, and a ViT's student fewer of their patches."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BeforeValidator, Field
 from torch import nn
@@ -12,12 +12,14 @@ from untaught.data_pipeline.base.settings import Settings
 from untaught.data_pipeline.views.view import Fraction, View
 
 
-def _as_sequence(shares: Any) -> Any:
-    """A single share holds for the whole run."""
-    return shares if isinstance(shares, list | tuple) else [shares]
+def _as_sequence(values: Any) -> Any:
+    """A single value holds for the whole run."""
+    return values if isinstance(values, list | tuple) else [values]
 
 
-Shares = Annotated[tuple[Fraction, ...], BeforeValidator(_as_sequence), Field(min_length=1, max_length=100)]
+Value = TypeVar("Value")
+ByPhase = Annotated[tuple[Value, ...], BeforeValidator(_as_sequence), Field(min_length=1, max_length=100)]
+Draws = Annotated[int, Field(ge=1, le=16)]
 
 
 class Effort(NamedTuple):
@@ -30,11 +32,17 @@ class Effort(NamedTuple):
 class Fast(Settings):
     """The schedule of `--fast`. Each list divides the run into as many equal phases as it has values."""
 
-    sizes: Shares = (0.5, 0.5, 0.75, 0.75, 1.0)
+    sizes: ByPhase[Fraction] = (0.5, 0.5, 0.75, 0.75, 1.0)
     """The share of each view's side, in each phase."""
 
-    tokens: Shares = (0.5, 0.5, 0.5, 0.5, 1.0)
+    tokens: ByPhase[Fraction] = (0.5, 0.5, 0.5, 0.5, 1.0)
     """The share of a view's patches that a ViT's student keeps, in each phase."""
+
+    draws: Draws = 1
+    """How many times as many views are drawn while they are smaller, as far as the pixels that they save allow."""
+
+    area: Fraction = 1.0
+    """Multiplies the area of a random crop while its view is smaller, so that less of its detail is lost."""
 
     def at(self, clock: Clock) -> Effort:
         """The shares for the clock's step."""
@@ -46,7 +54,7 @@ def _share_at(shares: Sequence[float], clock: Clock) -> float:
     return shares[min(phase, len(shares) - 1)]
 
 
-def shrunk(views: Sequence[View], share: float, model: nn.Module) -> list[View]:
+def shrunk(views: Sequence[View], share: float, fast: Fast, model: nn.Module) -> list[View]:
     """The views at about `share` of their side, rounded to sides that the model's backbones take.
 
     A view that is cut into tiles stays as it is, since tiles are small already.
@@ -55,11 +63,15 @@ def shrunk(views: Sequence[View], share: float, model: nn.Module) -> list[View]:
     if share == 1 or not backbones:
         return list(views)
     coarsest = max(backbones, key=lambda backbone: backbone.patch_size)
-    return [view if view.grid else _shrink(view, share, coarsest) for view in views]
+    return [view if view.grid else _shrink(view, share, fast, coarsest) for view in views]
 
 
-def _shrink(view: View, share: float, backbone: Backbone) -> View:
-    wanted = max(view.pixels * share, backbone.smallest_side)
-    side = min(backbone.fit(wanted), view.pixels)
+def _shrink(view: View, share: float, fast: Fast, backbone: Backbone) -> View:
+    side = backbone.fit(max(view.pixels * share, backbone.smallest_side))
+    if side >= view.pixels:
+        return view
     blur_sigma = [sigma * side / view.pixels for sigma in view.blur_sigma]  # It is measured in pixels.
-    return view.but(size=side, blur_sigma=blur_sigma)
+    # Memory is planned for the full views, so the small ones may not have more pixels in all.
+    draws = min(fast.draws, view.pixels**2 // side**2)
+    crop = view.crop and [fast.area * bound for bound in view.crop]
+    return view.but(size=side, blur_sigma=blur_sigma, count=view.count * draws, crop=crop)

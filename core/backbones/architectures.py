@@ -12,7 +12,7 @@ import torch
 from timm.models import Eva, VisionTransformer
 from torch import nn
 
-from untaught.core.backbones.timm_additions import TINY, VECTOR_NETWORK, WIDE_RESNETS, build
+from untaught.core.backbones.timm_additions import QUICK, TINY, VECTOR_NETWORK, WIDE_RESNETS, build
 from untaught.core.base.plugin_loading import BACKBONES
 from untaught.core.base.trust import is_object_name, names_own_code
 from untaught.data_pipeline.base.errors import UserError, did_you_mean
@@ -85,13 +85,13 @@ def _examine_built_in(name: str) -> Architecture:
 def _builder(name: str) -> Callable[..., Any]:
     if is_object_name(name):
         return partial(_build_passed, BACKBONES.load(name))
-    built_in = name in (TINY, VECTOR_NETWORK, *WIDE_RESNETS) or timm.is_model(name)
+    built_in = name in (TINY, QUICK, VECTOR_NETWORK, *WIDE_RESNETS) or timm.is_model(name)
     if is_plugin(name):
         if built_in:
             raise UserError(f"An installed package provides the backbone {name}, which is a built-in name. Rename it.")
         return BACKBONES.load(name)
     if not built_in:
-        own = [TINY, *WIDE_RESNETS, *BACKBONES.names()]
+        own = [TINY, QUICK, *WIDE_RESNETS, *BACKBONES.names()]
         raise UserError(
             f"Unknown backbone {name!r}.{did_you_mean(name, [*own, *timm.list_models()])} "
             f"Use {', '.join(own)}, any name in timm.list_models(), or file.py:Class."

@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from untaught.core.backbones.architectures import create, examine, is_plain_vit, is_plugin, pooling_of_authors
 from untaught.core.backbones.multicrop import join_by_size
-from untaught.core.backbones.timm_additions import TINY, adapt
+from untaught.core.backbones.timm_additions import QUICK, TINY, adapt
 from untaught.core.base.trust import is_object_name
 from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.base.settings import Settings
@@ -84,8 +84,8 @@ class Backbone(nn.Module):
             model_arguments["pretrained"] = True
         self.model: Any = create(settings.name, model_arguments)
 
-        # A transformer gets smaller patches instead, and the other two are taken as they are.
-        keeps_its_stem = "patch_size" in arguments or settings.name == TINY or is_plugin(settings.name)
+        # A transformer gets smaller patches instead, and the others are taken as they are.
+        keeps_its_stem = "patch_size" in arguments or settings.name in (TINY, QUICK) or is_plugin(settings.name)
         self.changes = {
             "small_stem": settings.small_stem and not keeps_its_stem,
             "batch_norm": arguments.get("batch_norm", True),
@@ -126,10 +126,8 @@ class Backbone(nn.Module):
         """`[self(x) for x in views]`. On a GPU, and without BatchNorm, views of one size take one forward pass."""
         if not self.joins_views:
             return [self(view) for view in views]
-        features = []
-        for joined in join_by_size(views):
-            features += self(joined).split(len(views[0]))
-        return features
+        features = torch.cat([self(joined) for joined in join_by_size(views)])
+        return list(features.split([len(view) for view in views]))
 
     @property
     def is_vit(self) -> bool:

@@ -1,6 +1,9 @@
 """Our additions to timm's networks. It imports timm and PyTorch alone, since exports carry a copy of it."""
 
+import math
 from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import timm
@@ -10,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 TINY = "convnet_tiny"
+QUICK = "convnet_quick"
 VECTOR_NETWORK = "mlp"
 # For each name, timm's model and the factor by which it is widened.
 WIDE_RESNETS = {"resnet50x2": ("resnet50", 2), "resnet50x4": ("resnet50", 4), "resnet200x2": ("resnet200", 2)}
@@ -19,6 +23,8 @@ def build(name: str, **arguments: Any) -> Any:
     """One of the networks in this file or any of timm's, without a classifier."""
     if name == TINY:
         return ConvNetTiny(**arguments)
+    if name == QUICK:
+        return ConvNetQuick(**arguments)
     if name == VECTOR_NETWORK:
         return VectorNetwork(**arguments)
     if name in WIDE_RESNETS:
@@ -102,8 +108,27 @@ def _normalise_each_image(model: nn.Module) -> None:
         model.set_submodule(name, new)
 
 
-class ConvNetTiny(nn.Sequential):
-    """Four convolutions, with as much of timm's interface as a `Backbone` uses."""
+class _PooledConvNet(nn.Sequential):
+    """Layers and a global average, with as much of timm's interface as a `Backbone` uses."""
+
+    def __init__(self, layers: Sequence[nn.Module], feature_info: list[dict[str, Any]]) -> None:
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        self.num_features = feature_info[-1]["num_chs"]
+        self.feature_info = feature_info
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        """The feature map [b, num_features, rows, columns], before pooling."""
+        for layer in list(self)[:-2]:
+            x = layer(x)
+        return x
+
+    def forward_head(self, x: Tensor) -> Tensor:
+        """Pools the feature map to [b, num_features]."""
+        return x.mean((2, 3))
+
+
+class ConvNetTiny(_PooledConvNet):
+    """Four convolutions."""
 
     def __init__(self, in_chans: int = 3) -> None:
         layers: list[nn.Module] = []
@@ -115,19 +140,78 @@ class ConvNetTiny(nn.Sequential):
             layers.append(nn.ReLU(inplace=True))
             feature_info.append({"module": str(len(layers) - 1), "num_chs": width, "reduction": 2**number})
             in_chans = width
-        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
-        self.num_features = in_chans
-        self.feature_info = feature_info
+        super().__init__(layers, feature_info)
 
-    def forward_features(self, x: Tensor) -> Tensor:
-        """The feature map [b, 256, rows, columns], before pooling."""
-        for layer in list(self)[:-2]:
-            x = layer(x)
-        return x
 
-    def forward_head(self, x: Tensor) -> Tensor:
-        """Pools the feature map to [b, 256]."""
-        return x.mean((2, 3))
+class ConvNetQuick(_PooledConvNet):
+    """A shallow residual network behind a fixed whitening stem, which learns much in few operations.
+
+    Each stage has one convolution to its width, and then `depths` residual ones. All but the first halve the map.
+    """
+
+    def __init__(
+        self,
+        in_chans: int = 3,
+        widths: Sequence[int] = (64, 128, 256),
+        depths: Sequence[int] = (0, 1, 0),
+        stem_stride: int = 2,
+    ) -> None:
+        if len(widths) != len(depths) or stem_stride not in (2, 4, 8):
+            raise ValueError("it needs one depth for each width, and a stem_stride of 2, 4 or 8")
+        layers = _whitening_stem(in_chans, stem_stride)
+        channels = layers[0].out_channels
+        feature_info = []
+        for number, (width, depth) in enumerate(zip(widths, depths, strict=True)):
+            layers.append(_ConvBlock(channels, width, stride=2 if number else 1))
+            layers += [_ConvBlock(width, width, residual=True) for _ in range(depth)]
+            reduction = stem_stride * 2**number
+            feature_info.append({"module": str(len(layers) - 1), "num_chs": width, "reduction": reduction})
+            channels = width
+        super().__init__(layers, feature_info)
+
+
+class _ConvBlock(nn.Module):
+    def __init__(self, in_channels: int, out_channels: int, stride: int = 1, residual: bool = False) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(in_channels, out_channels, 3, stride, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(out_channels)
+        self.act = nn.ReLU(inplace=True)
+        self.residual = residual
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.act(self.norm(self.conv(x)))
+        return x + y if self.residual else y
+
+
+def _whitening_stem(in_channels: int, stride: int) -> list[Any]:
+    """Fixed filters whose outputs are nearly uncorrelated on images, scaled to equal variance.
+
+    Each filter also appears negated, so that the ReLU loses nothing.
+    """
+    filters = _cosine_filters(in_channels, side=2 * stride, count=max(8 * stride, 2 * in_channels))
+    convolution = nn.Conv2d(in_channels, 2 * len(filters), 2 * stride, stride, padding=stride // 2, bias=False)
+    convolution.weight = nn.Parameter(torch.cat([filters, -filters]), requires_grad=False)
+    # The large eps keeps the faintest frequencies, which are mostly noise, from being amplified.
+    return [convolution, nn.BatchNorm2d(2 * len(filters), eps=0.02, affine=False), nn.ReLU(inplace=True)]
+
+
+def _cosine_filters(channels: int, side: int, count: int) -> Tensor:
+    """[count, channels, side, side]: the filters of the cosine basis that usually vary most on images.
+
+    That basis is close to the principal components of image patches, and needs no data.
+    """
+
+    def usual_variance(frequencies: tuple[int, ...]) -> float:
+        colour, vertical, horizontal = frequencies
+        return (0.08 if colour else 1) / (0.125 + vertical**2 + horizontal**2) ** 1.3
+
+    def waves(length: int, frequencies: Sequence[int]) -> Tensor:
+        angles = torch.tensor(frequencies)[:, None] * (torch.arange(length) + 0.5) * math.pi / length
+        return nn.functional.normalize(angles.cos(), dim=1)
+
+    ordered = sorted(product(range(channels), range(side), range(side)), key=usual_variance, reverse=True)
+    colours, verticals, horizontals = zip(*ordered[:count], strict=True)
+    return torch.einsum("fc,fy,fx->fcyx", waves(channels, colours), waves(side, verticals), waves(side, horizontals))
 
 
 class VectorNetwork(nn.Module):

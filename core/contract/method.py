@@ -134,6 +134,7 @@ class Recipe(Settings):
         small_stem_up_to: The largest of those sizes at which a ResNet gets the small-image stem.
         vit: The settings that differ, after those, where the backbone is a plain ViT.
         vectors: The settings that differ where the items are feature vectors.
+        fast: The settings that differ, after all those for images, under `--fast`. They are for random weights.
     """
 
     epochs: float
@@ -148,6 +149,7 @@ class Recipe(Settings):
     small_stem_up_to: int = SMALL_IMAGE_SIZE
     vit: dict[str, Any] = {}
     vectors: dict[str, Any] = {}
+    fast: dict[str, Any] = {}
 
     def but(self, changes: Mapping[str, Any]) -> "Recipe":
         """A copy with these changes, for a variant of a method. Nested mappings are merged, not replaced."""
@@ -173,6 +175,8 @@ class Method(nn.Module):
         learns_from_relations: Whether it takes `--pairs` and `--rankings`, and feature vectors as items.
         double_backward: Whether `embed` calls `torch.autograd.grad` with `create_graph`.
         any_size: Whether `embed` takes the smaller views and fewer tokens of `--fast`.
+        any_count: Whether `embed` and `loss` take more draws of the views, as `fast.draws` gives them. A subclass that
+            overrides either must say so again.
         relative_cost: Below 1 where a step costs far less than training the encoder on one full-size view of each
             image. Monitors then look less often.
         embedding: The output of `embed` that monitors watch for a collapse, if there is one of that name.
@@ -193,6 +197,7 @@ class Method(nn.Module):
     learns_from_relations: ClassVar[bool] = False
     double_backward: ClassVar[bool] = False
     any_size: ClassVar[bool] = True
+    any_count: ClassVar[bool] = False
     relative_cost: ClassVar[float] = 1.0
 
     embedding: ClassVar[str] = "z"
@@ -207,6 +212,8 @@ class Method(nn.Module):
                 f"{cls.__name__} defines `forward`, which is reserved for the engine. Give yours another name, and "
                 "call it from `embed`."
             )
+        if {"embed", "loss"} & vars(cls).keys() and "any_count" not in vars(cls):
+            cls.any_count = False
 
     def __init__(self, config: Any, backbone: Backbones, data: Data) -> None:
         """Keeps `config` and `data`. A subclass then builds its networks, and calls `backbone()` for each backbone."""

@@ -159,8 +159,9 @@ class Loop:
     def _loader_at(self, step: int) -> Any:
         """The loader, with the smaller views that `--fast` asks for at this step."""
         share = self._size_share(step)
-        if share < 1:
-            return replace(self.loader, views=shrunk(self.loader.views, share, self.method))
+        fast = self.engine.config.fast
+        if fast and share < 1:
+            return replace(self.loader, views=shrunk(self.loader.views, share, fast, self.method))
         return self.loader
 
     def _examples(self, start: int) -> Iterator[Placed]:

@@ -27,6 +27,16 @@ USUAL_SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
+# The optimizer of the built-in recipes for `--fast`.
+FAST_MUON: dict[str, Any] = USUAL_SETTINGS["muon"] | {
+    "name": "muon",
+    "schedule": "linear",
+    "newton_schulz_steps": 3,
+    "betas": (0.9, 0.99),
+    "decay_vectors": False,
+}
+
+
 class Optimizer(Settings):
     """Which optimizer a run uses, with its schedules. A method's `Recipe` holds one, and a `Rule` makes exceptions.
 
@@ -41,14 +51,14 @@ class Optimizer(Settings):
     """How the peak grows with the batch size."""
     warmup_epochs: NonNegativeFloat = 10.0
     """The length of the linear rise to the peak. It shrinks in proportion in a run shorter than the recipe's."""
-    schedule: Literal["cosine", "constant", "steps"] = "cosine"
+    schedule: Literal["cosine", "linear", "constant", "steps"] = "cosine"
     """What the learning rate does after the warm-up."""
     drops: tuple[Share, ...] = (0.6, 0.8)
     """With the schedule "steps": the shares of the run at which the rate drops."""
     drop_factor: Share = 0.1
     """With the schedule "steps": what each drop multiplies the rate by."""
     final_lr: NonNegativeFloat = 0.0
-    """With the schedule "cosine": the rate at the end. It does not grow with the batch size, or exceed the peak."""
+    """With "cosine" and "linear": the rate at the end. It does not grow with the batch size, or exceed the peak."""
 
     weight_decay: NonNegativeFloat = 0.0
     """The weight decay, or its first value if there is a `final_weight_decay`."""
@@ -104,6 +114,10 @@ class Optimizer(Settings):
             return peak * self.drop_factor**drops_so_far
         if self.schedule == "cosine":
             return clock.cosine(peak, min(self.final_lr, peak), warmup_steps)
+        if self.schedule == "linear":
+            share_left = (clock.total - clock.index) / max(clock.total - warmup_steps, 1)
+            final = min(self.final_lr, peak)
+            return final + (peak - final) * share_left
         return peak
 
     def weight_decay_at(self, clock: Clock) -> float:

@@ -17,12 +17,13 @@ def info_nce(
     """`F.cross_entropy(queries @ keys.T / temperature, positive)`, without ever holding the whole matrix.
 
     Queries are [n, d] and keys [k, d]. `positive` [n] is the number of each query's own key, and `exclude` [n] that of
-    a key which is left out of its softmax, such as the query itself.
+    a key which is left out of its softmax, such as the query itself. With `positive` [n, p], the loss is the mean over
+    each query's p own keys.
     """
     queries = queries / temperature
     weight = queries.new_full((), 1 / len(queries))
     mean_log_denominator = weighted_logsumexp(queries, keys, weight, exclude)
-    positive_logits = (queries * keys[positive]).sum(1)
+    positive_logits = (queries[:, None] * keys[positive[:, None] if positive.ndim == 1 else positive]).sum(-1)
     return mean_log_denominator - positive_logits.mean()
 
 

@@ -189,7 +189,7 @@ class _DryRun:
             return False
         any_smaller = False
         for share in set(fast.sizes):
-            views = shrunk(self._views, share, self._method)
+            views = shrunk(self._views, share, fast, self._method)
             if views == self._views:
                 continue
             any_smaller = True

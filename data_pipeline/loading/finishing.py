@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from untaught.data_pipeline.loading.in_memory import InMemoryImages
 from untaught.data_pipeline.loading.job import Job
 from untaught.data_pipeline.views.operations import apply_operations
 from untaught.data_pipeline.views.parameters import ViewParameters
+from untaught.data_pipeline.views.view import SMALL_IMAGE_SIZE
 
 _VALUES_IN_CACHE = 2**21  # that a CPU takes through all of a view's operations at a time
 
@@ -48,8 +50,7 @@ class Finisher:
         It never waits for a GPU, and leaves the crops as they are. A second call on a GPU gives the same pixels.
         """
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            all_crops = self._with_images_in_memory(job, crops)
-            views = [self._finish_view(view, drawn) for view, drawn in zip(all_crops, job.drawn, strict=True)]
+            views = self._finish_views(self._with_images_in_memory(job, crops), job.drawn)
 
         items = job.items.view_as(job.request.items)  # [b] or [b, k]
         if items.ndim > 1:
@@ -80,6 +81,19 @@ class Finisher:
         joined_slots = job.in_memory.argsort(stable=True)  # Those that are not in memory come first.
         order = to_device(joined_slots.argsort(), self._device)
         return [torch.cat(parts)[order] for parts in zip(crops, from_memory, strict=True)]
+
+    def _finish_views(self, crops: list[Tensor], draws: list[ViewParameters]) -> list[Tensor]:
+        """Small views that are alike are finished as one, since calling an operator costs more than their pixels."""
+        views: list[Tensor] = []
+        for numbers in _draws_to_join(draws):
+            if len(numbers) == 1:
+                views.append(self._finish_view(crops[numbers[0]], draws[numbers[0]]))
+                continue
+            joined_crops = torch.cat([crops[number] for number in numbers])
+            joined_draws = ViewParameters.joined([draws[number] for number in numbers])
+            # With `chunk`, a method that changed one view in place would invalidate the others for autograd.
+            views += self._finish_view(joined_crops, joined_draws).unsafe_chunk(len(numbers))
+        return views
 
     def _finish_view(self, crops: Tensor, drawn: ViewParameters) -> Tensor:
         """On a CPU, threads take chunks of images that fit the processor's cache through all operations."""
@@ -117,6 +131,18 @@ class Finisher:
         if view.grid:
             return _channels_last(images).unflatten(0, leading_shape)
         return images
+
+
+def _draws_to_join(draws: list[ViewParameters]) -> list[list[int]]:
+    """The numbers of all draws, in groups of neighbours whose views are small and differ in their names alone."""
+
+    def kind(number: int) -> object:
+        view = draws[number].view
+        # A user's own operation may treat its batch as a whole.
+        stays_alone = view.pixels > SMALL_IMAGE_SIZE or view.then
+        return number if stays_alone else vars(view) | {"name": ""}
+
+    return [list(numbers) for _, numbers in groupby(range(len(draws)), kind)]
 
 
 @contextmanager

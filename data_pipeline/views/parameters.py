@@ -55,6 +55,12 @@ class ViewParameters:
             for number in range(count)
         ]
 
+    @staticmethod
+    def joined(draws: Sequence["ViewParameters"]) -> "ViewParameters":
+        """The inverse of `chunks`, for draws of views that are alike."""
+        tensors = [drawn._tensors() for drawn in draws]
+        return ViewParameters(draws[0].view, **{name: torch.cat([own[name] for own in tensors]) for name in tensors[0]})
+
     def jitter_steps(self) -> Tensor:
         """[n, 4]: `jitter_order`, with -1 throughout for an image that gets no jitter."""
         return torch.where(self.jitter[:, None], self.jitter_order, -1)

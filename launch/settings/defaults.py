@@ -16,7 +16,7 @@ from untaught.core.assembly.config import RunConfig
 from untaught.core.backbones.architectures import examine, is_plain_vit, passed_instance
 from untaught.core.backbones.backbone import ANY_SIZE, Backbones, BackboneSettings
 from untaught.core.backbones.pretrained import Pretrained
-from untaught.core.backbones.timm_additions import VECTOR_NETWORK
+from untaught.core.backbones.timm_additions import QUICK, VECTOR_NETWORK
 from untaught.core.base.trust import names_own_code
 from untaught.core.contract.method import Method, Recipe, Setup
 from untaught.core.contract.registry import load_method
@@ -31,6 +31,7 @@ from untaught.data_pipeline.sources.vectors import measure_vectors
 from untaught.data_pipeline.survey.statistics import Survey, survey
 from untaught.data_pipeline.views.view import SMALL_IMAGE_SIZE
 from untaught.launch.settings.overrides import normalise
+from untaught.launch.settings.quick_network import sized_network
 from untaught.launch.settings.training_data import FindData
 
 Layer = dict[str, Any]
@@ -100,7 +101,9 @@ def _for_images(paper: Layer, run: _NewRun) -> Layer:
     # 3. What the data needs.
     defaults = deep_merge(defaults, _pixel_settings(run, sample), {"shuffle": shuffle_for(run.index)})
 
-    # 4. The recipe's variant for a ViT or a ResNet. The backbone is settled by now.
+    # 4. The network of --fast, and then the recipe's variant for a ViT or a ResNet.
+    fast = _fast_recipe(run)
+    defaults = deep_merge(defaults, _fast_network(run, fast.pop("backbone", {}), image_size))
     architecture = _examine_backbone(run, defaults, image_size)
     if architecture.is_vit:
         defaults = deep_merge(defaults, normalise(recipe.vit))
@@ -116,7 +119,8 @@ def _for_images(paper: Layer, run: _NewRun) -> Layer:
             defaults = deep_merge(defaults, normalise(recipe.large(setup)))
         defaults = deep_merge(defaults, _momentum_for_batch(run.method, defaults, batch_in_use))
 
-    # 6. The usual settings of an optimizer other than the recipe's.
+    # 6. The rest of the recipe for --fast, and then the usual settings of an optimizer other than the recipe's.
+    defaults = deep_merge(defaults, fast)
     defaults = deep_merge(defaults, other_optimizer_settings(defaults, run.asked))
 
     # 7. Gentler training for pretrained weights.
@@ -183,6 +187,26 @@ def _small_image_recipe(recipe: Recipe) -> Layer:
     # A run is as long as the one that its recipe's warm-ups are stated for.
     length = {"epochs": variant.get("recipe_epochs", recipe.epochs), "max_steps": None}
     return deep_merge(variant, length)
+
+
+def _fast_recipe(run: _NewRun) -> Layer:
+    """It is for random weights, and for a new choice: a run's config.yaml has made all of its own."""
+    if not run.draft.fast or run.draft.init or "format_version" in run.asked:
+        return {}
+    recipe = normalise(run.method.recipe.fast)
+    if not run.method.any_count:  # It may have inherited the recipe from a method that takes more views.
+        recipe.get("fast", {}).pop("draws", None)
+    return recipe
+
+
+def _fast_network(run: _NewRun, backbone: Layer, image_size: int) -> Layer:
+    """The fast recipe's `backbone`, unless the user has chosen or shaped another. `convnet_quick` is sized too."""
+    asked = run.asked.get("backbone", {})
+    if not asked and backbone.get("name") != QUICK:
+        return {"backbone": backbone}
+    if not run.draft.fast or run.draft.init or (asked and asked.get("name") != QUICK):
+        return {}
+    return sized_network(run.draft, run.asked, len(run.index), image_size)
 
 
 def _pretrained_settings(draft: RunConfig, asked: Mapping[str, Any]) -> Layer:

@@ -102,15 +102,18 @@ def _unmet_needs(config: RunConfig) -> dict[str, str]:
     if optimizer.schedule != "steps":
         needs["optimizer.drops"] = "optimizer.schedule=steps"
         needs["optimizer.drop_factor"] = "optimizer.schedule=steps"
-    if optimizer.schedule != "cosine":
-        needs["optimizer.final_lr"] = "optimizer.schedule=cosine"
+    if optimizer.schedule not in ("cosine", "linear"):
+        needs["optimizer.final_lr"] = "optimizer.schedule=cosine or linear"
     if not optimizer.clip_norm:
         needs["optimizer.clip_each_tensor"] = "optimizer.clip_norm"
     if config.squash:
         needs["centre"] = "squash=false"
     if not config.val:
         needs["val_every"] = "--val"
-    if load_method(config.method.name).frozen is Method.frozen:
+    method = load_method(config.method.name)
+    if not method.any_count:
+        needs["fast.draws"] = "a method that takes any number of views, such as simclr"
+    if method.frozen is Method.frozen:
         needs["frozen_cache"] = "a method with frozen work, such as adapt or distill"
     return needs
 

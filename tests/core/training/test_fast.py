@@ -7,7 +7,7 @@ import torch
 from support import TINY_VIT, assert_identical, contents, settings, train, trainer
 
 from untaught.core import Backbones, UserError, View
-from untaught.core.assembly.fast_schedule import shrunk
+from untaught.core.assembly.fast_schedule import Fast, shrunk
 from untaught.core.backbones.backbone import BackboneSettings
 from untaught.core.base.world import World
 from untaught.launch import pretrain
@@ -77,7 +77,7 @@ def test_it_says_what_it_changes(images, tmp_path, method, said, capsys):
 def test_a_resnet_keeps_a_last_map_of_two_by_two(small_stem, size, side):
     with torch.device("meta"):
         backbone = Backbones(BackboneSettings(name="resnet18", small_stem=small_stem), size)()
-    (view,) = shrunk([View(size=size)], 0.5, backbone)
+    (view,) = shrunk([View(size=size)], 0.5, Fast(), backbone)
     assert (view.size, view.blur_sigma[1]) == (side, 2 * side / size)
 
 
