@@ -12,11 +12,12 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-CASES = ("throughput", "methods", "race", "loader", "losses", "commands", "gpu")
+CASES = ("throughput", "methods", "race", "budget", "loader", "losses", "commands", "gpu")
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
 parser.add_argument("--small", default="data/cifar10", help="32 px images, in train/ and test/ with class folders")
+parser.add_argument("--sets", default="data", help="holds cifar10, eurosat and histology")
 parser.add_argument("--large", default="data/imagenet-sample", help="photographs")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="the rows whose names hold one of these")

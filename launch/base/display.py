@@ -8,8 +8,8 @@ from typing import Any
 from rich.console import Console
 
 from untaught.core.assembly.config import RunConfig
-from untaught.core.assembly.fast_schedule import Fast
 from untaught.core.backbones.architectures import passed_instance
+from untaught.core.contract.registry import load_method
 from untaught.core.formats.run_folder import MetricsTail, RunFolder
 from untaught.data_pipeline.index.index import Index
 from untaught.data_pipeline.sources.discovery import Sources, listed, open_index
@@ -163,15 +163,23 @@ def _describe_training(config: RunConfig, index: Index, epoch_size: int, items: 
     )
 
 
-def describe_fast(fast: Fast, shortcuts: list[str]) -> str:
+def describe_fast(config: RunConfig, shortcuts: list[str]) -> str:
     """The line on `--fast`. `shortcuts` names those of its schedules that apply to the method."""
-    if not shortcuts:
-        return "fast      changes nothing: this method has no views to shrink or tokens to drop"
-    schedules = []
+    fast = config.fast
+    assert fast is not None
+    parts = []
     for name in shortcuts:
         shares = ", ".join(f"{share:.0%}" for share in getattr(fast, name))
-        schedules.append(f"{name} {shares}")
-    return f"fast      {'; '.join(schedules)}"
+        parts.append(f"{name} {shares}")
+        if name == "sizes" and fast.draws > 1:
+            parts[-1] += f", with up to {fast.draws} times as many small views"
+    if not shortcuts:
+        parts.append("no views to shrink or tokens to drop")
+    if config.init:
+        parts.append("pretrained weights keep their own recipe")
+    elif not load_method(config.method.name).recipe.fast:
+        parts.append(f"{config.method.name} keeps its own recipe, since no faster one is known")
+    return f"fast      {'; '.join(parts)}"
 
 
 @contextmanager

@@ -30,8 +30,8 @@ from untaught.data_pipeline.index.index import Index
 from untaught.data_pipeline.sources.vectors import measure_vectors
 from untaught.data_pipeline.survey.statistics import Survey, survey
 from untaught.data_pipeline.views.view import SMALL_IMAGE_SIZE
+from untaught.launch.settings.fast_sizes import Budget
 from untaught.launch.settings.overrides import normalise
-from untaught.launch.settings.quick_network import sized_network
 from untaught.launch.settings.training_data import FindData
 
 Layer = dict[str, Any]
@@ -103,7 +103,8 @@ def _for_images(paper: Layer, run: _NewRun) -> Layer:
 
     # 4. The network of --fast, and then the recipe's variant for a ViT or a ResNet.
     fast = _fast_recipe(run)
-    defaults = deep_merge(defaults, _fast_network(run, fast.pop("backbone", {}), image_size))
+    if fast:
+        defaults = deep_merge(defaults, _fast_sizes(run, defaults, fast.pop("backbone", {}), image_size))
     architecture = _examine_backbone(run, defaults, image_size)
     if architecture.is_vit:
         defaults = deep_merge(defaults, normalise(recipe.vit))
@@ -199,14 +200,15 @@ def _fast_recipe(run: _NewRun) -> Layer:
     return recipe
 
 
-def _fast_network(run: _NewRun, backbone: Layer, image_size: int) -> Layer:
-    """The fast recipe's `backbone`, unless the user has chosen or shaped another. `convnet_quick` is sized too."""
+def _fast_sizes(run: _NewRun, defaults: Layer, recipe_backbone: Layer, image_size: int) -> Layer:
+    """The batch, and the fast recipe's backbone unless the user has chosen or shaped another."""
+    budget = Budget(run.draft, len(run.index), image_size)
     asked = run.asked.get("backbone", {})
-    if not asked and backbone.get("name") != QUICK:
-        return {"backbone": backbone}
-    if not run.draft.fast or run.draft.init or (asked and asked.get("name") != QUICK):
-        return {}
-    return sized_network(run.draft, run.asked, len(run.index), image_size)
+    backbone = {} if asked else recipe_backbone
+    if (asked or backbone).get("name") == QUICK and not {"widths", "depths"} & asked.keys():
+        backbone = budget.network() | {"small_stem": False} | backbone
+    in_use = deep_merge(defaults["backbone"], backbone, asked)
+    return {"backbone": backbone, "batch_size": budget.batch_size(in_use)}
 
 
 def _pretrained_settings(draft: RunConfig, asked: Mapping[str, Any]) -> Layer:

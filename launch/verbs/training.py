@@ -71,7 +71,7 @@ def pretrain(
         int | None, Option("Decides the first weights, the order and the augmentations.", "N", TRAINING)
     ] = None,
     fast: Annotated[
-        bool | None, Option("Save time with smaller crops and fewer tokens early in the run.", panel=TRAINING)
+        bool | None, Option("Use the fastest known recipe in the place of the paper's.", panel=TRAINING)
     ] = None,
     domain: options.Domain = None,
     limit: options.Limit = None,

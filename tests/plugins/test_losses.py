@@ -26,6 +26,14 @@ def test_simclr(images, tmp_path, lightly):
     assert_same(loop.engine.score({"z": z}, loop.clock).value, lightly.NTXentLoss(0.2)(z[:, 0], z[:, 1]), z)
 
 
+def test_simclr_with_more_views_is_the_mean_over_each_views_twins(images, tmp_path):
+    loop, z = trainer(images, tmp_path), rows(4, 8)
+    unit = F.normalize(z.double(), dim=-1).flatten(0, 1)
+    log_p = (unit @ unit.T / 0.2).fill_diagonal_(-1e9).log_softmax(1)
+    twins = [(i, j) for i, j in product(range(64), repeat=2) if i != j and i // 4 == j // 4]
+    assert_same(loop.engine.score({"z": z}, loop.clock).value, -sum(log_p[pair] for pair in twins) / len(twins), z)
+
+
 def test_byol(images, tmp_path, lightly):
     loop, p, z, negative_cosine = (
         trainer(images, tmp_path, "byol"),

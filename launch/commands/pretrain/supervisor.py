@@ -101,7 +101,7 @@ class Pretraining:
         dry_run = run.dry_run
         self._console.print(describe_run(run.config, run.index, dry_run.epoch_size, dry_run.items))
         if run.config.fast:
-            self._console.print(describe_fast(run.config.fast, dry_run.shortcuts))
+            self._console.print(describe_fast(run.config, dry_run.shortcuts))
 
     def _mention_idle_gpus(self, start: Start) -> None:
         idle = start.offer.hardware.idle_gpus(start.config.workers)

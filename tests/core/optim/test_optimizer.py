@@ -229,6 +229,12 @@ def test_the_rate_warms_up_scales_with_the_batch_and_ends_on_a_cosine():
     assert [settings.model_copy(update={"lr_scaling": s}).peak_lr(1024) for s in ("sqrt", "none")] == [0.6, 0.3]
 
 
+def test_a_linear_rate_falls_evenly_from_the_peak_to_the_final_rate():
+    settings = Optimizer(name="sgd", lr=1, final_lr=0.2, warmup_epochs=2, schedule="linear")
+    rates = [settings.lr_at(Clock(index, 6, 256, 256, recipe_epochs=6)) for index in range(7)]
+    assert rates == pytest.approx([0.5, 1, 1, 0.8, 0.6, 0.4, 0.2])
+
+
 def test_rules_combine():
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
     rules = [

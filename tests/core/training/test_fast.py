@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from support import TINY_VIT, assert_identical, contents, settings, train, trainer
+from support import TINY_VIT, assert_identical, contents, custom, settings, train, trainer
 
 from untaught.core import Backbones, UserError, View
 from untaught.core.assembly.fast_schedule import Fast, shrunk
@@ -15,6 +15,7 @@ from untaught.launch.commands.check_method.checks import caching, trace
 from untaught.launch.settings.overrides import merge
 
 FAST = {"fast.sizes": [0.5, 0.75, 1], "fast.tokens": [0.5, 1], "image_size": 48, "max_steps": 6}
+SAME_CROPS = {"fast.draws": 1, "fast.area": 1}
 
 
 def test_views_grow_and_only_the_student_drops_tokens(images, tmp_path):
@@ -27,11 +28,24 @@ def test_views_grow_and_only_the_student_drops_tokens(images, tmp_path):
     assert seen["student"][::2] == [18, 18, 40, 81, 144, 144]
 
 
-def test_it_sees_the_same_crops_as_a_plain_run(images, tmp_path):
-    loops = (trainer(images, tmp_path, **more) for more in (FAST, {"image_size": 48, "max_steps": 6}))
+def test_with_the_plain_draws_and_area_it_sees_the_same_crops_as_a_plain_run(images, tmp_path):
+    loops = (trainer(images, tmp_path, **more) for more in (FAST | SAME_CROPS, {"image_size": 48, "max_steps": 6}))
     for (fast,), (plain,) in zip(*(loop.batches() for loop in loops), strict=True):
         assert fast.index.equal(plain.index) and fast.boxes.equal(plain.boxes)
     assert_identical(fast.views, plain.views)
+
+
+def test_smaller_views_are_more_and_closer_but_never_have_more_pixels(images, tmp_path):
+    loop = trainer(images, tmp_path, **FAST, **{"fast.draws": 9, "fast.area": 0.5, "views.crop": [0.4, 0.6]})
+    batches = [batch for (batch,) in loop.batches()][::2]
+    assert [(len(batch.views), batch.views[0].shape[-1]) for batch in batches] == [(8, 24), (2, 36), (2, 48)]
+    assert [batch.boxes[..., 2:].prod(-1).mean() for batch in batches] == pytest.approx([0.25, 0.25, 0.5], abs=0.03)
+
+
+def test_more_draws_need_a_method_that_takes_them(images, tmp_path):
+    with pytest.raises(UserError, match=r"no use for fast\.draws"):
+        train(images, tmp_path, "byol", **{"fast.draws": 2})
+    assert trainer(images, tmp_path, custom("Slow"), fast=True).config.fast.draws == 1
 
 
 def test_it_resumes_exactly_across_a_change_of_size_and_is_a_setting_of_the_run(images, tmp_path):
@@ -60,10 +74,10 @@ def test_dropped_tokens_are_the_same_in_micro_batches(images):
 @pytest.mark.parametrize(
     ("method", "said"),
     [
-        ("simclr", "sizes 50%, 75%, 100%\n"),
+        ("simclr", "sizes 50%, 75%, 100%, with up to 2 times as many small views\n"),
         ("dino", "sizes 50%, 75%, 100%; tokens 50%, 100%"),
-        ("mae", "changes nothing"),
-        ("stacked-autoencoder", "changes nothing"),
+        ("mae", "no views to shrink or tokens to drop"),
+        ("stacked-autoencoder", "no views to shrink or tokens to drop; stacked-autoencoder keeps its own recipe"),
     ],
 )
 def test_it_says_what_it_changes(images, tmp_path, method, said, capsys):

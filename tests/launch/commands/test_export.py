@@ -74,15 +74,19 @@ def resnet(**options):
     return make_encoder("resnet10t", NARROW, size=32, **options)
 
 
+def quick(**options):
+    return make_encoder("convnet_quick", {"widths": [8, 16], "depths": [0, 1]}, **options)
+
+
 # For each case: the model, the format, and `export`'s other arguments.
 CASES = {
     "onnx vit": (vit, "onnx", {}),
-    "onnx convnet regressor": (lambda: with_head(make_encoder("convnet_tiny", {}, normalisation=GREY), []), "onnx", {}),
+    "onnx convnet regressor": (lambda: with_head(quick(normalisation=GREY), []), "onnx", {}),
     "onnx whole classifier": (lambda: with_head(vit()), "onnx", {"with_preprocessing": True}),
     "mlflow classifier": (lambda: with_head(make_encoder("convnet_tiny", {})), "mlflow", {}),
     "timm vit at another size": (vit, "timm", {"image_size": 24}),
     "timm classifier": (lambda: with_head(resnet(interpolation="bilinear")), "timm", {}),
-    "timm own classifier": (lambda: with_head(make_encoder("convnet_tiny", {}, normalisation=GREY)), "timm", {}),
+    "timm own classifier": (lambda: with_head(quick(normalisation=GREY)), "timm", {}),
     "timm bands": (lambda: resnet(normalisation=BANDS, centre=0.875), "timm", {}),
     "timm vectors": (lambda: make_encoder("mlp", {"hidden": 8}), "timm", {}),
     "torchvision grey": (lambda: make_encoder("resnet18", {}, normalisation=GREY, small_stem=True), "torchvision", {}),
