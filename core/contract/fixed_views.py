@@ -22,6 +22,11 @@ class FixedViews:
     steps: int
     pixels: bool = True
 
+    @property
+    def views(self) -> int:
+        """The draws of all the images together, which is what the cache holds."""
+        return self.images * self.draws
+
 
 @dataclass(frozen=True)
 class FrozenOutputs:

@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 from untaught.core.base.clock import Clock
 
+# `Method.prepare` needs the whole cache, so its seconds for each image are assumed. They are what adapt takes.
+PREPARING_SECONDS = 4e-4
+
 _RESOLUTION = 1000  # A long run is sampled at this many steps, and its length is chosen among as many.
 
 

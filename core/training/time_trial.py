@@ -3,6 +3,7 @@
 All workers take part, and all take the same branches.
 """
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -27,7 +28,7 @@ from untaught.core.formats.run_folder import RunFolder
 from untaught.core.training.monitor_budget import look_interval, val_images_embedded
 from untaught.core.training.monitor_inputs import MonitorInputs
 from untaught.core.training.rollback import rolled_back
-from untaught.core.training.time_estimate import Costs, Pass, lasting, looks, sample_steps
+from untaught.core.training.time_estimate import PREPARING_SECONDS, Costs, Pass, lasting, looks, sample_steps
 from untaught.core.training.validation import ValLabels
 from untaught.data_pipeline.base.randomness import derive
 from untaught.data_pipeline.index.files import load_index
@@ -35,21 +36,22 @@ from untaught.data_pipeline.loading.job import Request
 from untaught.data_pipeline.storage.remote import is_remote
 from untaught.data_pipeline.views.view import View
 
-_TIMED_SHARE = 0.015  # of the run's time goes into timing steps, unless a single step of each kind takes longer
+# The seconds for timing steps are a share of the run's, unless a single step of each kind takes longer.
+_TIMED_SHARE = 0.015
 _MOST_TIMED_SECONDS = 60
+_FEWEST_TIMED_SECONDS = 4  # A shorter sample is mostly noise, so a short run gives up a larger share,
+_LARGEST_TIMED_SHARE = 0.05  # up to this one.
 _MOST_TIMED_STEPS = 1000  # of one kind
 _SETTLING_SHARE = 0.25  # of the timing is not counted, since it uses up the batches that were loaded during the warm-up
 _LONG_RUN = 1_000_000  # steps. A run of this length has every kind of step, and many of each.
 _SMALLEST_SAMPLE = 64  # items. A pass is first timed on as many as one step has, or else on this many.
 _SAMPLE_GROWTH = 3
-_ENOUGH_FOR_A_PASS = 0.5  # seconds
+_ENOUGH_FOR_A_PASS = 1  # seconds
+_DECOMPOSITIONS_IN_A_LOOK = 2  # for the ranks that the monitors take, of the features and of the embeddings
 
 # A small write would only reach a cache, so the speed of saving is assumed: in bytes a second, for each worker.
 _DISK_SPEED = 200e6
 _REMOTE_SPEED = 40e6
-_PREPARING_SECONDS = (
-    4e-4  # for each image. `prepare` needs the whole cache, so this is assumed too: it is what adapt takes.
-)
 
 
 class StepKind(NamedTuple):
@@ -95,7 +97,8 @@ class _Trial:
         self._start = loop.clock
         self._now = loop.engine.passes.stopwatch.now  # It waits for the GPU.
         self.whole_seconds = seconds(config.time)
-        self._timed_seconds = min(_TIMED_SHARE * self.whole_seconds, _MOST_TIMED_SECONDS)
+        fewest_seconds = min(_FEWEST_TIMED_SECONDS, _LARGEST_TIMED_SHARE * self.whole_seconds)
+        self._timed_seconds = min(max(_TIMED_SHARE * self.whole_seconds, fewest_seconds), _MOST_TIMED_SECONDS)
         self._items_per_step = config.batch_size * loop.items_per_example
         self._sample_size = max(self._items_per_step, _SMALLEST_SAMPLE)
         self._pass_seconds = min(self._timed_seconds / 4, _ENOUGH_FOR_A_PASS)
@@ -162,17 +165,12 @@ class _Trial:
         if not loop.draw_bytes:
             return {}
 
-        def compute(count: int) -> None:
-            batches = loop.first_items[:count].split(self._config.examples_per_worker)
-            for _ in frozen_outputs(loop.engine, loop.loader, (Request(items, derive(0, items)) for items in batches)):
-                pass
-
-        computing = self.time_per_item(compute, len(loop.first_items))
+        computing = self._time_fixed_view()
         writing = loop.draw_bytes / self._writing_speed
 
         def fixed_views(start: Clock) -> int:
             plan = loop.fixed_views(start)
-            return plan.images * plan.draws if plan else 0
+            return plan.views if plan else 0
 
         def fixed_images(start: Clock) -> int:
             plan = loop.fixed_views(start)
@@ -180,8 +178,31 @@ class _Trial:
 
         passes = {"a fixed view": Pass((computing + writing) / loop.world.size, fixed_views)}
         if type(loop.method).prepare is not Method.prepare:
-            passes["preparing an image"] = Pass(_PREPARING_SECONDS, fixed_images)
+            passes["preparing an image"] = Pass(PREPARING_SECONDS, fixed_images)
         return passes
+
+    def _time_fixed_view(self) -> float:
+        """The cache is filled in one long stream, which may be half of the run. So a stream is timed, once it flows."""
+        loop = self._loop
+        size = self._config.examples_per_worker
+        cycle = (torch.arange(start, start + size) for start in itertools.count(0, size))
+        requests = (Request(loop.first_items[places % len(loop.first_items)], derive(0, places)) for places in cycle)
+        # The stream's images repeat, and kept ones would hide the decoding.
+        with closing(frozen_outputs(loop.engine, replace(loop.loader, resident=None), requests)) as outputs:
+            next(outputs)  # It starts the loader, and allocates memory.
+            self._seconds_each(outputs, _SETTLING_SHARE * self._timed_seconds / 2)
+            return self._seconds_each(outputs, self._timed_seconds / 2) / size
+
+    def _seconds_each(self, stream: Iterator[object], duration: float) -> float:
+        """The mean time of the stream's next items: as many as `duration` allows, and at least one."""
+        began_at = self._now()
+        taken = 0
+        while True:
+            next(stream)
+            taken += 1
+            elapsed = self._now() - began_at
+            if any(self._loop.world.any(elapsed >= duration)):
+                return elapsed / taken
 
     def _time_steps_from(self, clock: Clock, duration: float, last_step: int) -> float:
         """Trains for `duration` after a first step, but not past `last_step`. Returns the mean time of a step."""
@@ -215,9 +236,16 @@ class _Trial:
         inputs = MonitorInputs(self._loop, config)
         passes = {}
         if config.monitors != [] or config.val:
-            passes["look"] = Pass(
-                self._time(inputs.sample_features), partial(looks, interval=look_interval(self._loop))
-            )
+
+            def look() -> None:
+                for vectors in (inputs.sample_features(), inputs.embeddings()):
+                    if vectors is not None:
+                        for _ in range(_DECOMPOSITIONS_IN_A_LOOK):
+                            torch.linalg.svdvals(vectors.float().nan_to_num(0, 0, 0))
+
+            # Only the first look loads its images, and on a GPU chooses kernels. It may take many times as long.
+            passes["first look"] = Pass(self._time(inputs.sample_features), _once)
+            passes["look"] = Pass(self._time(look), partial(looks, interval=look_interval(self._loop)))
         if config.val:
             index = load_index(self._folder.val_index.open("rb"))
             per_image = self.time_per_item(lambda count: inputs.val_features(index, torch.arange(count)), len(index))
@@ -259,6 +287,7 @@ class _Trial:
         With `keeps_images`, most such passes will find their images in memory.
         """
         count = min(self._sample_size, items)
+        run_on(count)  # The first call allocates memory and chooses kernels, which the others need not do.
         while True:
             spent = self._time(partial(run_on, count))
             if any(self._loop.world.any(spent >= self._pass_seconds or count == items)):

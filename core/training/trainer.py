@@ -34,7 +34,7 @@ from untaught.data_pipeline.loading.batch import Batch
 from untaught.data_pipeline.loading.loader import Loader
 from untaught.data_pipeline.storage.files import growing
 
-_PLANNED_SHARE = 0.975  # of the time that is left. Timings are a little off, and it is better to end early than late.
+_PLANNED_SHARE = 0.95  # of the time that is left. A machine's speed varies, and it is better to end early than late.
 
 
 class Trainer:
