@@ -6,6 +6,8 @@ a file of consecutive rows. One worker computes it, and all workers map it into 
 
 import json
 import math
+import statistics
+import time
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from pathlib import Path
@@ -47,8 +49,9 @@ class FrozenCache:
         self.stop_requested: Callable[[], bool] = lambda: False
         self._engine = engine
         self._folder = folder
-        self._rows = plan.images * plan.draws
+        self._rows = plan.views
         self._chunks: list[Outputs] = []
+        self._speeds: list[float] = []  # of each micro-batch so far, in views a second
         self._sorted_items, self._places = items.sort()
 
     def rows_of(self, items: Tensor, draws: Tensor) -> Tensor:
@@ -88,6 +91,8 @@ class FrozenCache:
                     self._write(chunk, outputs)
                 if any(world.any(self.stop_requested())):  # This also waits until all have written.
                     raise Stopped
+        if self._speeds and world.rank == 0:  # The median leaves out the loader's start. `plan` reads it.
+            write_text(self._folder.frozen_speed, json.dumps({"views_per_s": statistics.median(self._speeds)}))
         for chunk in wanted:
             with local_copy(self._file(chunk, is_whole=self._file(chunk).exists())) as local:
                 self._chunks.append(load_file(local))  # It maps the file, and reads a page when that is used.
@@ -121,13 +126,22 @@ class FrozenCache:
         requests = (self.request(rows) for of_chunk in micro_batches for rows in of_chunk)
         with closing(frozen_outputs(self._engine, loader, requests)) as computed:
             for of_chunk in micro_batches:
-                parts = [next(computed) for _ in of_chunk]
+                parts = []
+                for rows in of_chunk:
+                    began_at = time.perf_counter()
+                    parts.append(next(computed))
+                    self._speeds.append(len(rows) / (time.perf_counter() - began_at))
                 yield {name: torch.cat([part[name] for part in parts]).contiguous() for name in parts[0]}
 
 
+def stored_dtype(precision: str) -> torch.dtype:
+    """The number format of the cache's floats in a run of this precision."""
+    return torch.float32 if precision == "fp32" else torch.bfloat16
+
+
 def frozen_outputs(engine: Engine, loader: Loader, requests: Iterable[Request]) -> Generator[Outputs, None, None]:
-    """`Method.frozen` for each request, as the cache stores it. A run in mixed precision keeps floats in bf16."""
-    dtype = torch.float32 if engine.config.precision == "fp32" else torch.bfloat16
+    """`Method.frozen` for each request, as the cache stores it."""
+    dtype = stored_dtype(engine.config.precision)
     with closing(loader.load(requests)) as batches:
         for batch in batches:
             outputs = engine.frozen(batch) | {_INTACT: batch.intact}

@@ -62,6 +62,7 @@ class RunFolder:
     logs = _entry("logs", "The folder of each worker's full output.")
     trace = _entry("logs/trace.json", "One step's operators under --profile, as a Chrome trace.")
     in_use = _entry("logs/in-use.json", "The layout and accelerated paths that the workers really use.")
+    frozen_speed = _entry("logs/frozen-speed.json", "How many fixed views a worker has computed in a second.")
     memory_limit = _entry("logs/memory-limit.json", "The leanest layout that has run out of memory.")
     stop_request = _entry(".stop", "While this exists, the workers are asked to save and stop.")
 

@@ -17,7 +17,10 @@ from torch.fx.experimental import _config as experimental
 from untaught.core.assembly.builders import build_loader, build_method, describe_data, seeded
 from untaught.core.assembly.config import RunConfig
 from untaught.core.assembly.fast_schedule import Fast, shrunk
+from untaught.core.base.clock import Clock
 from untaught.core.base.world import World
+from untaught.core.contract.fixed_views import FixedViews
+from untaught.core.contract.method import Method
 from untaught.core.engine.checkpoint_state import saved_tensors
 from untaught.core.engine.forward import ForwardPasses, Outputs
 from untaught.core.engine.model_preparation import has_batch_norm, prepare_model
@@ -35,6 +38,15 @@ _EXAMPLES = 4
 _SHAPE_ERRORS = (RuntimeError, AssertionError, ValueError, IndexError)
 # PyTorch has no class of exception for an operator that cannot run on the meta device, so its wording must tell.
 _META_WORDINGS = r"(?<![a-z])meta(?![a-z])|fake impl|unknown device type"
+
+
+@dataclass(frozen=True)
+class FrozenWork:
+    """What a method caches for one fixed view, and how it chooses those views."""
+
+    floats: int  # Their bytes depend on the precision.
+    other_bytes: int
+    fixed_views: Callable[[Clock, int], FixedViews | None]  # `Method.fixed_views`
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,7 @@ class DryRunResult:
     has_blocks: bool  # that can be compiled or checkpointed
     activations: Activations
     outputs: int  # bytes that `embed` returns for one example
+    frozen_work: FrozenWork | None
 
 
 def perform_dry_run(config: RunConfig, index: Index, *view_overrides: Override, init: bool = True) -> DryRunResult:
@@ -153,6 +166,7 @@ class _DryRun:
                 passes.score(outputs, self._clock)
             else:
                 self._score_whole_batch(outputs)
+            frozen_work = self._try_frozen_work(passes)
         except _SHAPE_ERRORS as error:
             config = self._config
             sizes = ", ".join(f"{view.count} × {view.size} px" for view in self._views)
@@ -160,7 +174,17 @@ class _DryRun:
                 f"{config.method.name} cannot run on {config.backbone.name} with views of {sizes}: {error}\n"
                 "Check --backbone, --image-size and the views' sizes and counts."
             ) from error
-        return self._describe(shortcuts, recorder.result, outputs)
+        return self._describe(shortcuts, recorder.result, outputs, frozen_work)
+
+    def _try_frozen_work(self, passes: ForwardPasses) -> FrozenWork | None:
+        method = self._method
+        if type(method).frozen is Method.frozen:
+            return None
+        with torch.no_grad(), passes.evaluating():
+            outputs = [x[0] for x in method.frozen(self._batch).values()]
+        floats = sum(x.numel() for x in outputs if x.is_floating_point())
+        other_bytes = sum(x.nbytes for x in [*outputs, self._batch.intact[0]] if not x.is_floating_point())
+        return FrozenWork(floats, other_bytes, method.fixed_views)
 
     def _load(self, views: Sequence[View]) -> Batch:
         seeds = derive(self._config.seed, torch.arange(_EXAMPLES))
@@ -210,7 +234,9 @@ class _DryRun:
         passes = ForwardPasses(self._model, self._few_examples.but(fast=fast), self._world)
         passes.embed(batch, 0, self._clock)
 
-    def _describe(self, shortcuts: list[str], activations: Activations, outputs: Outputs) -> DryRunResult:
+    def _describe(
+        self, shortcuts: list[str], activations: Activations, outputs: Outputs, frozen_work: FrozenWork | None
+    ) -> DryRunResult:
         method = self._method
         all_views_are_tiles = all(view.grid for view in self._views)
         return DryRunResult(
@@ -230,6 +256,7 @@ class _DryRun:
             has_blocks=bool(self._blocks),
             activations=activations,
             outputs=sum(x.nbytes for x in outputs.values()) // _EXAMPLES,
+            frozen_work=frozen_work,
         )
 
 

@@ -1,6 +1,9 @@
 """The `plan` command: what a run would need on some GPUs, without allocating its model."""
 
+import json
 import tempfile
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +11,22 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 
 from untaught.core.assembly.config import RunConfig, seconds
+from untaught.core.base.clock import Clock
+from untaught.core.contract.fixed_views import FixedViews
+from untaught.core.engine.frozen_cache import stored_dtype
 from untaught.core.formats.run_folder import MetricsTail, RunFolder
 from untaught.core.hardware.machine import Hardware
 from untaught.core.planning.auto_layout import fit_to_hardware
 from untaught.core.planning.dry_run import DryRunResult
 from untaught.core.planning.memory_estimate import activation_memory, disk_space, library_memory, pixel_memory
 from untaught.core.planning.sharding_costs import state_memory, traffic
+from untaught.core.training.time_estimate import PREPARING_SECONDS, Costs, Pass
 from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.base.settings import Settings
 from untaught.data_pipeline.index.index import Index
 from untaught.data_pipeline.sources.discovery import open_index
 from untaught.data_pipeline.sources.synthetic import generate_images
+from untaught.data_pipeline.storage.cache import size_in_bytes
 from untaught.launch.commands.pretrain.supervisor import Pretraining
 from untaught.launch.launchers.dispatch import with_launcher
 from untaught.launch.settings.overrides import merge
@@ -36,6 +44,8 @@ _IMAGES_TO_MEASURE = 512
 _WARMUP_STEPS = 2
 _TIMED_STEPS = 4
 _BATCHES_OF_DATA = 8  # that the measuring run takes of the data set
+# A step after the fixed views is not measured. It is taken to run the frozen network, and to train one as large.
+_FROZEN_PASSES_OF_A_FRESH_STEP = 4
 _MODEL_SETTINGS = {"method", "backbone", "views", "image_size", "loader", "activation_checkpointing", "init"}
 _DEVICE_SETTINGS = {"precision", "device", "kernels", "gpu_decoding"}
 
@@ -68,21 +78,56 @@ def run_planning(asked: dict[str, Any], machines: Machines, measure: bool) -> di
         config, index, dry_run = resolve(RunFolder(scratch / "run"), {"workers": machines.gpus, **asked}, index)
         fitted = fit_to_hardware(config.but(device="cuda"), dry_run, _as_hardware(machines))
         config = fitted.config
-        plan = {
+        clock = config.clock(dry_run.epoch_size)
+        timing = {}
+        if measure:
+            rate, frozen_rate = _speeds_of_one_worker(config, index, asked, RunFolder(scratch / "trial"))
+            costs = _costs(config, dry_run, rate, frozen_rate)
+            if config.time and config.length_is_open:
+                clock = replace(clock, total=costs.steps_within(seconds(config.time), clock))
+                if not clock.total:
+                    raise UserError(f"--time {config.time} is too short for one step at this machine's speed.")
+            timing = {"images_per_s": rate, "hours": costs.seconds(clock) / 3600 if clock.total else 0}
+        return {
             "parameters": dry_run.trainable + dry_run.frozen,
             **config.model_dump(include=_LAYOUT_SHOWN),
-            "steps": config.clock(dry_run.epoch_size).total,
+            "steps": clock.total,
             "fits": fitted.fits,
-            **_sizes_in_gib(config, dry_run),
+            **_sizes_in_gib(config, dry_run, clock),
+            **timing,
         }
-        if measure:
-            rate = _rate_of_one_worker(config, index, asked, RunFolder(scratch / "trial"))
-            step_seconds = config.batch_size / (config.workers * rate)
-            if config.time and config.length_is_open:
-                plan["steps"] = int(seconds(config.time) / step_seconds)
-            plan["images_per_s"] = rate
-            plan["hours"] = plan["steps"] * step_seconds / 3600
-        return plan
+
+
+def _bytes_of_a_fixed_view(config: RunConfig, dry_run: DryRunResult) -> int:
+    work = dry_run.frozen_work
+    return work.floats * stored_dtype(config.precision).itemsize + work.other_bytes if work else 0
+
+
+def _fixed_views(config: RunConfig, dry_run: DryRunResult, clock: Clock) -> FixedViews:
+    """Those of a run that is as long as this clock's. Without any, all their numbers are 0."""
+    plan = None
+    if dry_run.frozen_work and clock.total:
+        room = size_in_bytes(config.frozen_cache) // _bytes_of_a_fixed_view(config, dry_run)
+        plan = dry_run.frozen_work.fixed_views(clock, room)
+    return plan or FixedViews(images=0, draws=0, steps=0)
+
+
+def _costs(config: RunConfig, dry_run: DryRunResult, rate: float, frozen_rate: float | None) -> Costs:
+    """From one worker's speeds. Without a `frozen_rate`, the measured steps did any frozen work themselves."""
+    step_seconds = config.batch_size / (config.workers * rate)
+    if frozen_rate is None:
+        return Costs(lambda clock: "any", {"any": step_seconds}, {})
+    fixed_views = partial(_fixed_views, config, dry_run)
+    view_seconds = 1 / (config.workers * frozen_rate)
+    fresh_seconds = step_seconds + _FROZEN_PASSES_OF_A_FRESH_STEP * config.batch_size * view_seconds
+    return Costs(
+        kind_of_step=lambda clock: "fixed" if clock.index < fixed_views(clock).steps else "fresh",
+        step_seconds={"fixed": step_seconds, "fresh": fresh_seconds},
+        passes={
+            "a fixed view": Pass(view_seconds, lambda start: fixed_views(start).views),
+            "preparing an image": Pass(PREPARING_SECONDS, lambda start: fixed_views(start).images),
+        },
+    )
 
 
 def _as_hardware(machines: Machines) -> Hardware:
@@ -96,7 +141,7 @@ def _as_hardware(machines: Machines) -> Hardware:
     )
 
 
-def _sizes_in_gib(config: RunConfig, dry_run: DryRunResult) -> dict[str, float]:
+def _sizes_in_gib(config: RunConfig, dry_run: DryRunResult, clock: Clock) -> dict[str, float]:
     sizes = {
         "state": state_memory(config, dry_run),
         "activations": activation_memory(config, dry_run),
@@ -105,12 +150,18 @@ def _sizes_in_gib(config: RunConfig, dry_run: DryRunResult) -> dict[str, float]:
     }
     sizes["memory"] = sum(sizes.values())
     sizes["traffic"] = traffic(config, dry_run)
-    sizes["disk"] = disk_space(config, dry_run)
+    cache = _fixed_views(config, dry_run, clock).views * _bytes_of_a_fixed_view(config, dry_run)
+    sizes["disk"] = disk_space(config, dry_run) + cache
     return {f"{part}_gib": size / _GIB for part, size in sizes.items()}
 
 
-def _rate_of_one_worker(config: RunConfig, index: Index, asked: dict[str, Any], folder: RunFolder) -> float:
-    """Really trains on this machine, with up to two of the plan's micro-batches a step. Returns examples a second."""
+def _speeds_of_one_worker(
+    config: RunConfig, index: Index, asked: dict[str, Any], folder: RunFolder
+) -> tuple[float, float | None]:
+    """Really trains on this machine, with up to two of the plan's micro-batches a step.
+
+    Returns the examples a second, and the fixed views a second if that run has cached any.
+    """
     items_before_limit = index.whole[0] if index.whole else len(index)
     batch_size = min(config.batch_size // config.workers, 2 * config.examples_per_worker, items_before_limit)
     settings = _measuring_settings(config, asked, batch_size)
@@ -119,7 +170,8 @@ def _rate_of_one_worker(config: RunConfig, index: Index, asked: dict[str, Any], 
     if len(records) < _WARMUP_STEPS + _TIMED_STEPS:  # The method has found nothing to learn.
         raise UserError(f"There are no steps to measure. {records[-1]['warning']}")
     elapsed = records[-1]["time"] - records[_WARMUP_STEPS - 1]["time"]
-    return _TIMED_STEPS * batch_size / elapsed
+    frozen_rate = json.loads(folder.frozen_speed.read_bytes())["views_per_s"] if folder.frozen_speed.exists() else None
+    return _TIMED_STEPS * batch_size / elapsed, frozen_rate
 
 
 def _measuring_settings(config: RunConfig, asked: dict[str, Any], batch_size: int) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def test_a_timed_run_is_bit_for_bit_the_run_of_its_steps(images, tmp_path, measu
     train(images, tmp_path / "counted", method, max_steps=3, **more)
     assert result["max_steps"] == result["step"] == 3
     assert_identical(contents(tmp_path / "timed", 3), contents(tmp_path / "counted", 3))
-    extra_passes = set(measured[0].passes) - {"look", "save"}
+    extra_passes = set(measured[0].passes) - {"first look", "look", "save"}
     assert extra_passes == ({"refresh", "an image of val"} if method == "deepcluster" else set())
 
 
@@ -138,7 +138,7 @@ def test_every_kind_of_step_is_timed(images, tmp_path, measured):
 
 
 def test_a_plan_for_a_time_has_the_steps_that_fit_at_the_measured_speed(images, monkeypatch):
-    monkeypatch.setattr("untaught.launch.commands.plan._rate_of_one_worker", lambda *_: 4.0)
+    monkeypatch.setattr("untaught.launch.commands.plan._speeds_of_one_worker", lambda *_: (4.0, None))
     found = plan(images, time="1h", gpus=2, backbone="convnet_tiny", batch_size=16)
     assert (found["steps"], found["hours"]) == (1800, 1)
 
