@@ -31,6 +31,7 @@ class ComparedTrial(TypedDict):
     name: str
     runs: list[str]
     errors: list[str]
+    not_trained: list[str]  # for each seed whose method found nothing to learn, the reason
     image_size: int | None
     score: str  # what `knn` and `linear` are: top1, or mae for regression
     against: str | None  # the name of the baseline, which the differences are from

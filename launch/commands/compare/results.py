@@ -47,6 +47,7 @@ def summarise(all_scored: list[Scored], score: str) -> list[Record]:
             "name": name,
             "runs": [one.run for one in seeds],
             "errors": [one.result["error"] for one in seeds if "error" in one.result],
+            "not_trained": [result["not_trained"] for result in results if "not_trained" in result],
             "image_size": results[0]["image_size"] if results else None,
             "score": score,
             "against": None if name == baseline else baseline,
@@ -100,14 +101,15 @@ def format_progress(result: Result, score: str) -> str:
     if "error" in result:
         return result["error"]
     scores = [(title, mean_over_seeds(_estimates([result], probe, score))) for probe, title in PROBES.items()]
-    return ", ".join(f"{title} {_with_interval(*combined)}" for title, combined in scores)
+    line = ", ".join(f"{title} {_with_interval(*combined)}" for title, combined in scores)
+    return f"{line} (not trained)" if "not_trained" in result else line
 
 
 def write_results(records: list[Record], folder: Path) -> None:
     """Writes `results.json`, `results.md` and `results.png`."""
     write_text(folder / "results.json", json.dumps(records, indent=2))
     write_text(folder / "results.md", format_table(records) + "\n")
-    names = [f"{record['name']}, {_size(record)}".removesuffix(", ") for record in records]
+    names = [f"{_name(record)}, {_size(record)}".removesuffix(", ") for record in records]
     comparison_chart(names, _panels(records), folder / "results.png")
 
 
@@ -133,8 +135,8 @@ def _panels(records: list[Record]) -> list[Panel]:
 
 
 def format_table(records: list[Record]) -> str:
-    """The table in Markdown, and below it how to read it, and why any trial failed."""
-    columns = [("Name", [record["name"].replace("|", r"\|") for record in records])]
+    """The table in Markdown, and below it how to read it, and why any trial failed or was not trained."""
+    columns = [("Name", [_name(record).replace("|", r"\|") for record in records])]
     columns.append(("Size", [_size(record) for record in records]))
     columns += [(panel.title, list(panel.texts)) for panel in _panels(records)]
     titles, cells = zip(*columns, strict=True)
@@ -149,6 +151,7 @@ def format_table(records: list[Record]) -> str:
     paragraphs = [text.getvalue().strip(), _legend(records)]
     for record in records:
         paragraphs += [f"{record['name']} failed: {error}" for error in record["errors"]]
+        paragraphs += [f"{record['name']} was not trained: {why}" for why in dict.fromkeys(record["not_trained"])]
     return "\n\n".join(paragraphs)
 
 
@@ -163,6 +166,13 @@ def _legend(records: list[Record]) -> str:
 
 def _title(probe: str, records: list[Record]) -> str:
     return f"{PROBES[probe]} {_MAIN_SCORES[records[0]['score']]}"
+
+
+def _name(record: Record) -> str:
+    skipped, seeds = len(record["not_trained"]), len(record["runs"])
+    if not skipped:
+        return record["name"]
+    return f"{record['name']} (not trained{'' if skipped == seeds else f' in {skipped} of {seeds} seeds'})"
 
 
 def _size(record: Record) -> str:

@@ -90,10 +90,13 @@ def _train_and_score(
     return result
 
 
-def _costs(folder: RunFolder) -> dict[str, float]:
+def _costs(folder: RunFolder) -> Result:
     steps = MetricsTail(folder).read()
     if not steps:
         return {"steps": 0}
+    # Every run records its first step. One whose method has found nothing to learn jumps to its last, and says why.
+    if steps[0]["step"] > 1 and "warning" in steps[0] and len(steps) == 1:
+        return {"steps": 0, "not_trained": steps[0]["warning"]}
     warm_steps = steps[1:] or steps
     return {
         "images_per_s": statistics.median(step["images_per_s"] for step in warm_steps),

@@ -93,6 +93,9 @@ def test_existing_encoders_need_no_data_to_train_on_and_are_scored_as_evaluate_d
     assert json.loads((tmp_path / "results.json").read_text()) == rows
     assert format_score(first["knn"], first["knn_interval"]) in (tmp_path / "results.md").read_text()
 
+    table = format_table([first, second | {"name": "adapt", "not_trained": ["It knows the images."]}])
+    assert "adapt (not trained)" in table and "adapt was not trained: It knows the images." in table
+
 
 def test_init_is_the_baseline_and_a_result_of_an_earlier_release_is_scored_again(
     images, runs, tiles, tmp_path, trials_run, capsys
