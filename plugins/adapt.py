@@ -49,6 +49,9 @@ _FULL_STRENGTH = 0.9
 _GRAPH_WIDTH = 64  # The stable directions in which neighbours are found,
 _DETAIL_WIDTH = 256  # and those that the targets keep.
 _MAP_WIDTH = 128
+_MOST_DESCRIBED_VIEWS = 150_000  # Every worker holds their descriptions.
+
+_ANCHORS = 8  # The patches of a view whose stock features are kept. They add an eighth to a ViT's cache.
 
 _TRUNK_LR_SCALE = 0.1
 
@@ -58,9 +61,10 @@ class Adapt(Method):
 
     The stock model describes each image by its features and its middle layers. Whitened against the differences
     between views, these give a graph of neighbours. An image's target t joins its diffusion map on that graph with
-    the whitened description. With the unit vectors s of the student and s₀ of the stock model, for one view:
+    the whitened description. With the unit vectors s of the student and s₀ of the stock model for one view, and their
+    features p and p₀ of a few of its patches:
 
-        loss = 1 - cos(s, strength · t + (1 - strength) · s₀)
+        loss = 1 - cos(s, strength · t + (1 - strength) · s₀) + patch_weight · mean (1 - cos(p, p₀))
 
     The strength follows from the images' novelty: the share of the stock features that the middle layers predict.
     Where the last layers recognise things, they add much that is new, and the model is changed little or not at all.
@@ -79,6 +83,9 @@ class Adapt(Method):
         neighbours: PositiveInt | None = None  # by default 0.4 √n
         walk: PositiveInt = 24  # the steps of diffusion
         detail: NonNegativeFloat = 0.7  # the length of the whitened description, beside a diffusion map of length 1
+        texture: NonNegativeFloat = 1.0  # the weight of the middle layers' spread in the description, beside their mean
+        described_draws: int = Field(_MOST_DRAWS, ge=_FEWEST_DRAWS)  # the most views that describe an image
+        patch_weight: NonNegativeFloat = 4.0  # of the term that holds the patches' features near the stock ones
 
     targets: Tensor  # [n, d]
     row_of_item: Tensor  # [size of the data set] each item's row in `targets`
@@ -129,11 +136,14 @@ class Adapt(Method):
         return FixedViews(images, draws, steps, pixels=False)
 
     def frozen(self, batch: Batch) -> dict[str, Tensor]:
-        """The stock model's features, the averages of its middle layers, and the output of its trunk."""
+        """The stock model's features, the moments of its middle layers, a few patches, and the output of its trunk."""
         inside = self.stock_split.look_inside(self._view(batch))
         outputs = {"features": inside.features, "middle": inside.middle}
+        if self.config.texture:
+            outputs["spread"] = inside.spread
         if not self.config.cache_trunk:
             return outputs
+        outputs |= self._anchors(batch, inside.patches)
         if not isinstance(inside.trunk, Tensor):
             raise UserError("This backbone has paths around its blocks. Add --set method.cache_trunk=false.")
         return outputs | {"trunk": inside.trunk}
@@ -156,15 +166,19 @@ class Adapt(Method):
                 " Adapting could only harm it, so it is saved unchanged. To insist, add --set method.strength=0.3."
             )
 
-        middle, features = (outputs.read(name, images, _FEWEST_DRAWS) for name in ("middle", "features"))
-        self.targets = step.max(self._targets(middle, features, step))
+        self.targets = step.max(self._targets(outputs, step))
         self.row_of_item[outputs.items] = torch.arange(images, dtype=torch.int32, device=outputs.items.device)
         return None
 
-    def _targets(self, middle: Tensor, features: Tensor, step: Step) -> Tensor:
-        """[n, d], from the outputs [draws, n, ...]. They are turned so that the model has to change least."""
-        description = torch.cat([_unit_variance(features), _unit_variance(_standardised(middle))], -1)
-        stable = stable_directions(description, _DETAIL_WIDTH)
+    def _targets(self, outputs: FrozenOutputs, step: Step) -> Tensor:
+        """[n, d]. They are turned so that the model has to change least."""
+        images = len(outputs.items)
+        draws = min(outputs.draws, self.config.described_draws, max(_MOST_DESCRIBED_VIEWS // images, _FEWEST_DRAWS))
+        features = outputs.read("features", images, draws)
+        parts = [_unit_variance(features), _unit_variance(_standardised(outputs.read("middle", images, draws)))]
+        if self.config.texture:
+            parts.append(self.config.texture * _unit_variance(_standardised(outputs.read("spread", images, draws))))
+        stable = stable_directions(torch.cat(parts, -1), _DETAIL_WIDTH)
         neighbours = self.config.neighbours or math.ceil(0.4 * math.sqrt(len(stable)))
         noise = step.normal(len(stable), _MAP_WIDTH)
         clusters = diffusion_map(stable[:, :_GRAPH_WIDTH], neighbours, self.config.walk, noise)
@@ -172,22 +186,29 @@ class Adapt(Method):
         return F.normalize(align(joined, features.mean(0)))
 
     def embed(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        """The student's features and what they should be, both [b, d]."""
+        """The student's features and what they should be, both [b, d], and how far its patches have drifted, [b]."""
+        stock = batch.frozen or self._run_stock(batch)
+        places = stock.get("places")
         if batch.frozen:
-            stock = batch.frozen["features"]
-            features = self._run_top(batch)
+            features, patches = self._run_top(batch, places)
         else:
-            stock = self.stock(self._view(batch))
-            features = self.backbone(self._view(batch))
+            features, patches = self.split.run_dense(self._view(batch))
+            patches = patches if places is None else _at(patches, places)
         # The target of an unreadable image was made from its substitute too.
         items = batch.index if batch.asked is None else batch.asked
-        target = torch.lerp(F.normalize(stock.float()), self.targets[self.row_of_item[items]], self.strength)
-        return {"z": features, "target": target}
+        target = torch.lerp(
+            F.normalize(stock["features"].float()), self.targets[self.row_of_item[items]], self.strength
+        )
+        out = {"z": features, "target": target}
+        return out if places is None else out | {"drift": self._drift(patches, stock["anchors"])}
 
     def loss(self, out: dict[str, Tensor], step: Step) -> Loss:
-        """The mean cosine distance. Without strength it is zero, and nothing moves."""
+        """The mean cosine distances. Without strength it is zero, and nothing moves."""
         distance = 1 - F.cosine_similarity(out["z"], out["target"]).mean()
         metrics = {name: torch.full_like(distance, getattr(self, name)) for name in ("novelty", "strength")}
+        if "drift" in out:
+            metrics["patch_drift"] = out["drift"].mean()
+            distance = distance + self.config.patch_weight * metrics["patch_drift"]
         return Loss(distance if self.strength else 0 * distance, metrics)
 
     def rules(self) -> list[Rule]:
@@ -211,21 +232,50 @@ class Adapt(Method):
             raise UserError("adapt takes one view of an image in each step, so views.count must be 1.")
         return batch.views[0]
 
-    def _run_top(self, batch: Batch) -> Tensor:
-        trunk = batch.frozen["trunk"]
+    def _run_stock(self, batch: Batch) -> dict[str, Tensor]:
+        """What a step with fresh views needs of `frozen`."""
+        features, patches = self.stock.run(lambda network: self.stock_split.run_dense(self._view(batch)))
+        return {"features": features, **self._anchors(batch, patches)}
+
+    def _anchors(self, batch: Batch, patches: Tensor) -> dict[str, Tensor]:
+        """A few random `places` [b, k] among the patches [b, positions, channels], and the `anchors` there."""
+        positions = patches.shape[1]
+        if not self.config.patch_weight or positions < 2:
+            return {}
+        places = batch.uniform("anchors", positions).argsort(1)[:, : min(_ANCHORS, self._seen_patches(positions))]
+        return {"places": places, "anchors": _at(patches, places)}
+
+    def _seen_patches(self, positions: int) -> int:
+        return math.ceil(self.config.patches * positions) if self.split.drops_patches else positions
+
+    def _drift(self, patches: Tensor, anchors: Tensor) -> Tensor:
+        """The mean cosine distance [b] between the student's and the stock model's patches, both [b, k, channels]."""
+        both = torch.stack([patches.float(), anchors.float()])
+        if getattr(self.backbone.model, "global_pool", None) != "token":
+            both = both - both.mean(2, keepdim=True)  # The patches' mean makes the features, so it must be free.
+        return 1 - F.cosine_similarity(both[0], both[1], dim=-1).mean(1)
+
+    def _run_top(self, batch: Batch, places: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The features, and the patches at these places."""
         side = self.views[0].pixels
         keep = None
         if self.split.drops_patches:
-            patches = (side // self.backbone.patch_size) ** 2
-            keep = batch.uniform("patches", patches).argsort(1)[:, : math.ceil(self.config.patches * patches)]
+            positions = (side // self.backbone.patch_size) ** 2
+            ranks = batch.uniform("patches", positions)
+            if places is not None:  # These come first, in their order.
+                first = torch.arange(places.shape[1], device=places.device).expand_as(places)
+                ranks = ranks.scatter(1, places, (first - places.shape[1]).to(ranks.dtype))
+                places = first
+            keep = ranks.argsort(1)[:, : self._seen_patches(positions)]
         try:
-            return self.split.run_top(trunk, (self.data.channels, side, side), keep)
+            features, patches = self.split.run_top_dense(batch.frozen["trunk"], (self.data.channels, side, side), keep)
         except RuntimeError as error:
             if "size" not in str(error).lower():
                 raise
             raise UserError(
                 f"This backbone's last blocks do not run on their own: {error}\nAdd --set method.cache_trunk=false."
             ) from error
+        return features, patches if places is None else _at(patches, places)
 
     family = "teacher and student"
     separable = True
@@ -238,6 +288,11 @@ class Adapt(Method):
         batch_size=64,
         optimizer=Optimizer(name="adamw", lr=6e-4, lr_scaling="sqrt", betas=(0.9, 0.95), warmup_epochs=1, clip_norm=1),
     )
+
+
+def _at(patches: Tensor, places: Tensor) -> Tensor:
+    """Each example's patches [b, positions, channels] at its places [b, k]."""
+    return patches.take_along_dim(places[..., None], 1)
 
 
 def _standardised(x: Tensor) -> Tensor:

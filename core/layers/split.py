@@ -24,6 +24,8 @@ class Inside(NamedTuple):
     features: Tensor  # [b, d]
     trunk: Any  # the first top block's input, usually a tensor [b, ...]
     middle: Tensor  # [b, channels] the outputs of a few blocks of the trunk, each averaged over the image
+    spread: Tensor  # [b, channels] the standard deviations of those outputs over the image, which describe its texture
+    patches: Tensor  # [b, positions, channels] as `Split.run_dense` gives them
 
 
 class Split:
@@ -59,19 +61,36 @@ class Split:
         """Runs the whole backbone."""
         trunk = []
         middle = []
+        spread = []
 
-        def keep_average(block: nn.Module, inputs: Any, output: Tensor) -> None:
+        def keep_moments(block: nn.Module, inputs: Any, output: Tensor) -> None:
             # Each position is normalised, since a few of a transformer's tokens are far longer than the others.
             positions = self._by_position(output, images)
-            middle.append(F.layer_norm(positions, positions.shape[-1:]).mean(1, dtype=torch.float32))
+            normalised = F.layer_norm(positions, positions.shape[-1:]).float()
+            middle.append(normalised.mean(1))
+            spread.append((normalised - middle[-1][:, None]).square().mean(1).sqrt())
 
         with ExitStack() as hooks:
             first_of_top = self._blocks[self._cut]
             hooks.enter_context(first_of_top.register_forward_pre_hook(lambda block, inputs: trunk.append(inputs[0])))
             for depth in sorted({max(math.ceil(self._cut * share), 1) for share in _MIDDLE_DEPTHS}):
-                hooks.enter_context(self._blocks[depth - 1].register_forward_hook(keep_average))
-            features = self._backbone(images)
-        return Inside(features, trunk[0], torch.cat(middle, 1))
+                hooks.enter_context(self._blocks[depth - 1].register_forward_hook(keep_moments))
+            features, patches = self.run_dense(images)
+        return Inside(features, trunk[0], torch.cat(middle, 1), torch.cat(spread, 1), patches)
+
+    def run_dense(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The features [b, d], and the last layer's patches [b, positions, channels].
+
+        A user's module that gives only vectors has no positions.
+        """
+        model = self._backbone.model
+        if hasattr(model, "forward_features") and hasattr(model, "forward_head"):
+            unpooled = model.forward_features(images)
+            return model.forward_head(unpooled), self._by_position(unpooled, images)
+        output = model(images)
+        if output.ndim == 4:
+            return output.mean((2, 3)), self._by_position(output, images)
+        return output, output[:, None][:, :0]
 
     def _by_position(self, x: Tensor, images: Tensor) -> Tensor:
         """A block's output as [b, positions, channels], without the prefix tokens that the model declares."""
@@ -86,23 +105,30 @@ class Split:
 
         `keep` is as in `Backbone.tokens`, and needs `drops_patches`.
         """
+        return self.run_top_dense(trunk, image_shape, keep)[0]
+
+    def run_top_dense(
+        self, trunk: Tensor, image_shape: tuple[int, int, int], keep: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """As `run_top`, with the patches of `run_dense` too. With `keep`, they are the kept ones, in its order."""
         # The blank images differ in number from the real ones, so that no path around the cut can broadcast unnoticed.
         blank = trunk.new_zeros(3 if len(trunk) == 2 else 2, *image_shape)
         if self._is_stack_of_vit_blocks:
             return self._run_vit_top(trunk, blank[:1], keep)
         # The model's own `forward` runs, on the blank images as far as the cut.
         with self._blocks[self._cut].register_forward_pre_hook(lambda block, inputs: (trunk, *inputs[1:])):
-            return self._backbone(blank)
+            return self.run_dense(blank)
 
     @property
     def drops_patches(self) -> bool:
         """Whether the top can run on some of the patches, which it can where they carry their own positions."""
         return self._is_stack_of_vit_blocks and getattr(self._backbone.model, "rope", None) is None
 
-    def _run_vit_top(self, x: Tensor, blank: Tensor, keep: Tensor | None) -> Tensor:
+    def _run_vit_top(self, x: Tensor, blank: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
         vit = self._backbone.model
         rotations = None if self.drops_patches else self._backbone.embed_patches(blank)[1]
         if keep is not None:
             patches = x[:, vit.num_prefix_tokens :].take_along_dim(keep[..., None], 1)
             x = torch.cat([x[:, : vit.num_prefix_tokens], patches], 1)
-        return vit.forward_head(vit.norm(self._backbone.run_blocks(x, rotations, start=self._cut)))
+        tokens = vit.norm(self._backbone.run_blocks(x, rotations, start=self._cut))
+        return vit.forward_head(tokens), tokens[:, vit.num_prefix_tokens :]

@@ -8,6 +8,8 @@ from timm.models import is_model_in_modules
 from untaught.core.assembly.unfreezing import Unfreeze
 from untaught.data_pipeline.base.settings import deep_merge
 
+_ADAPT_IN_0_5 = {"texture": 0.0, "described_draws": 3, "patch_weight": 0.0}
+
 
 def predates_0_5(stored: Mapping[str, Any]) -> bool:
     """Whether 0.4.0 or an earlier release wrote this config. Every later one lists `unfreeze`."""
@@ -17,7 +19,7 @@ def predates_0_5(stored: Mapping[str, Any]) -> bool:
 def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The config with the settings that did not exist yet, at the values that change nothing. No user's code runs."""
     if not predates_0_5(stored):
-        return dict(stored)
+        return deep_merge({"method": _ADAPT_IN_0_5}, stored) if _name_of("method", stored) == "adapt" else dict(stored)
     added: dict[str, Any] = {
         "unfreeze": Unfreeze().model_dump(mode="json"),
         "centre": None,

@@ -1,5 +1,7 @@
 """`adapt`: what it learns, what it leaves alone, and the cache of its frozen work."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,12 +10,14 @@ from support import TINY_VIT, assert_identical, contents, metrics, train, traine
 
 from untaught.core import Clock, UserError, load_encoder
 from untaught.core.engine import frozen_cache
+from untaught.core.formats.run_folder import RunFolder
 from untaught.core.training.time_estimate import lasting
 from untaught.core.training.time_trial import measure_costs
 from untaught.core.training.trainer import Trainer
 from untaught.data_pipeline.sources.synthetic import generate_images
-from untaught.launch import pretrain
+from untaught.launch import plan, pretrain
 from untaught.launch.base.errors import RunStopped
+from untaught.launch.commands.compare import trial
 from untaught.plugins import adapt
 
 RANDOM = {"init": "none", "backbone": TINY_VIT, "method.strength": 0.5}
@@ -37,6 +41,8 @@ def test_it_moves_the_last_blocks_towards_its_targets_and_saves_a_plain_backbone
     assert {name.split(".")[2] for name in changed(before.state_dict(), after.state_dict())} == {"blocks", "norm"}
     assert not any(".blocks.0." in name for name in changed(before.state_dict(), after.state_dict()))
     assert "backbone" in after.about and not (tmp_path / ".frozen-cache").exists()
+    assert json.loads(RunFolder(tmp_path).frozen_speed.read_text())["views_per_s"] > 0
+    assert trial._costs(RunFolder(tmp_path))["steps"] == 30
 
 
 def test_a_folder_of_the_users_is_never_taken_for_the_cache(images, tmp_path):
@@ -61,6 +67,8 @@ def test_a_model_that_knows_the_images_is_saved_unchanged_at_once(images, tmp_pa
     assert train(images, tmp_path, "adapt", init=stock, backbone=TINY_VIT, max_steps=10**6)["step"] == 10**6
     assert_identical(load_encoder(tmp_path).state_dict(), load_encoder(stock).state_dict())
     assert "it is saved unchanged" in " ".join(capfd.readouterr().err.split())
+    costs = trial._costs(RunFolder(tmp_path))  # as `compare` shows them
+    assert costs.keys() == {"steps", "not_trained"} and not costs["steps"] and "unchanged" in costs["not_trained"]
 
 
 @pytest.mark.parametrize(("asked", "step", "chunks", "lacking"), [(1, 0, 1, 140), (3, 1, 2, 0)])
@@ -88,7 +96,7 @@ def test_it_resumes_bit_for_bit_and_computes_only_what_the_cache_lacks(
     frozen = adapt.Adapt.frozen
     monkeypatch.setattr(adapt.Adapt, "frozen", lambda self, batch: computed.append(len(batch)) or frozen(self, batch))
     pretrain(images, out=tmp_path / "run", set="device=cpu", quiet=True)
-    assert sum(computed) == 1 + lacking  # One image measures the size.
+    assert sum(computed) == 4 + 1 + lacking  # The dry run takes four images, and one measures the size.
     assert_identical(contents(tmp_path / "run", 6), contents(tmp_path / "unbroken", 6))
 
 
@@ -111,6 +119,45 @@ def test_the_cache_changes_nothing_but_the_work(images, tmp_path):
     (with_pixels,) = run.loader.load([fixed.cache.request(rows)])
     assert not cached.views and not with_pixels.frozen
     torch.testing.assert_close(run.engine.embed(cached, 0, run.clock), run.engine.embed(with_pixels, 0, run.clock))
+
+
+@pytest.mark.parametrize("backbone", [TINY_VIT, "convnet_tiny"], ids=["class token", "pooled"])
+def test_the_drift_compares_each_anchor_with_the_students_patch_at_its_place(images, tmp_path, backbone):
+    run = trainer(images, tmp_path, "adapt", **RANDOM | {"backbone": backbone, "method.patches": 1}, image_size=32)
+    (batch,) = next(run.batches())
+    assert run.engine.embed(batch, 0, run.clock)["drift"].abs().max() < 1e-5  # The student is still the stock model.
+
+    stock = batch.frozen["anchors"].double()
+    moved = stock + torch.randn_like(stock) * stock.std()
+    batch.frozen["anchors"] = moved.float()
+    if backbone != TINY_VIT:
+        stock, moved = (x - x.mean(1, keepdim=True) for x in (stock, moved))
+    cosines = (stock * moved).sum(2) / (stock.norm(dim=2) * moved.norm(dim=2))
+    drift = run.engine.embed(batch, 0, run.clock)["drift"]
+    torch.testing.assert_close(drift, 1 - cosines.mean(1).float(), atol=1e-4, rtol=0)
+
+
+def test_the_patch_term_holds_the_patches(images, tmp_path):
+    options = RANDOM | {"backbone": {**TINY_VIT, "init_values": 1.0}, "method.patches": 1, "optimizer.lr": 0.03}
+    drifts = []
+    for weight in (1e-6, 40):
+        train(images, tmp_path / str(weight), "adapt", max_steps=12, **options, **{"method.patch_weight": weight})
+        drifts.append(metrics(tmp_path / str(weight))[-1]["patch_drift"])
+    assert drifts[1] < drifts[0] / 2
+
+
+def test_a_plan_counts_the_time_and_the_space_of_the_cache(images, tmp_path, monkeypatch):
+    def planned(**more):
+        return plan(images, method="adapt", set={"batch_size": 16, "precision": "fp32", **RANDOM, **more})
+
+    run = trainer(images, tmp_path, "adapt", **RANDOM)
+    short, long = (planned(max_steps=steps) for steps in (1, 1000))  # 300 and 800 views
+    assert (long["disk_gib"] - short["disk_gib"]) * 2**30 == pytest.approx(500 * run.loop.draw_bytes)
+
+    monkeypatch.setattr("untaught.launch.commands.plan._speeds_of_one_worker", lambda *_: (16.0, 2.0))
+    assert planned(time="1000.5s")["steps"] == 600  # The 800 views take 400 s, and a step takes 1.
+    with_fresh_steps = planned(time="1000.5s", **{"method.trunk_after": 16 * 270})  # Each takes 1 + 4 · 8 s.
+    assert with_fresh_steps["steps"] == 280
 
 
 def test_the_fixed_views_grow_with_the_run_and_stay_within_the_cache(images, tmp_path):

@@ -32,11 +32,23 @@ def test_the_top_gives_the_models_own_features(name):
         inside = split.look_inside(images)
         torch.testing.assert_close(split.run_top(inside.trunk, (3, 32, 32)), backbone(images))
         assert inside.features.equal(backbone(images)) and len(inside.middle) == count
+        torch.testing.assert_close(split.run_top_dense(inside.trunk, (3, 32, 32))[1], inside.patches)
+        torch.testing.assert_close(inside.patches, backbone.dense(images)[1].flatten(1, 2))
 
     split.freeze_trunk()
     frozen = {weight for weight in backbone.parameters() if not weight.requires_grad}
     assert frozen == set(split.trunk_weights()) and 0 < len(frozen) < len(list(backbone.parameters()))
     assert split.drops_patches == (name in ("vit", "registers"))
+
+
+def test_the_middle_is_described_by_the_moments_of_its_normalised_patches():
+    backbone = build(TINY_VIT)
+    images = torch.randn(3, 3, 32, 32)
+    tokens = backbone.run_blocks(*backbone.embed_patches(images), stop=1)[:, 1:].double()
+    patches = (tokens - tokens.mean(2, keepdim=True)) / (tokens.var(2, correction=0, keepdim=True) + 1e-5).sqrt()
+    inside = Split(backbone).look_inside(images)
+    expected = patches.mean(1).float(), patches.std(1, correction=0).float()
+    torch.testing.assert_close((inside.middle, inside.spread), expected)
 
 
 def test_a_path_around_the_cut_fails_and_does_not_broadcast():
