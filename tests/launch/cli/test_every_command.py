@@ -189,7 +189,7 @@ def test_compare_prints_its_table_and_exits_with_1_if_a_trial_failed(images, twi
         assert shared == {"data": str(images), "optimizer": {"lr": 0.1, "lr_scaling": "none"}}
         trial = dict.fromkeys(ComparedTrial.__required_keys__)
         trial |= {"name": "simclr", "image_size": 16, "score": "top1", "knn": 61.5, "errors": errors}
-        trial["not_trained"] = []
+        trial |= {"runs": [], "not_trained": []}
         return {"out": out, "rows": [trial]}
 
     monkeypatch.setattr("untaught.launch.commands.compare.command.run_comparison", run_comparison)
