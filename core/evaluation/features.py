@@ -1,17 +1,21 @@
 """Runs an encoder over a data set, and checks that the two suit each other."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from untaught.core.assembly.encoder import Encoder
+from untaught.core.evaluation.fused_convnet import fuse_convnet
 from untaught.core.hardware.precision import autocast
 from untaught.core.kernels.cpu_layers import reroute_for_cpu
 from untaught.core.records.out_of_memory import is_out_of_memory
 from untaught.data_pipeline.base.errors import UserError
+from untaught.data_pipeline.base.threads import run_ahead
 from untaught.data_pipeline.decoding.normalisation import Normalisation
 from untaught.data_pipeline.executors.interface import ExecutorName
 from untaught.data_pipeline.index.class_names import class_key
@@ -25,6 +29,9 @@ _PIXELS_PER_BATCH = {"cpu": 2**18, "cuda": 2**24}  # A CPU is fastest when the a
 _SMALLEST_BATCH = 4
 _LARGEST_BATCH = 1024
 _MOST_THREADS_FOR_GPU = 16  # More would only take turns at the interpreter's lock.
+_FEWEST_PIXELS_TO_FUSE = 2**22  # In a smaller data set, fusing and checking take longer than they save.
+_IMAGES_TO_CHECK = 4
+_MOST_FUSING_ERROR = {"fp32": 1e-4, "bf16": 0.04}  # Of a feature vector's length. The second is a cosine of 0.9992.
 
 
 def levels_for(encoder: Encoder, index: Index, given: Mapping[Any, Any], units: UnitsCheck) -> Normalisation:
@@ -63,24 +70,31 @@ def stream_outputs(
 
     `rows` are the index positions to go through. An image that cannot be read is left out, and `report` gets its
     position and the reason. An output that is one tensor comes in fp32, on the CPU. Whenever the GPU runs out of
-    memory, the batch size is halved.
+    memory, the batch size is halved. On a CPU, a ConvNet is fused for all but a small data set.
     """
     threads = torch.get_num_threads()
     if device.type != "cpu":
         threads = min(threads, _MOST_THREADS_FOR_GPU)
     view = encoder.view.but(normalise=True)
     loader = Loader(index, [view], encoder.normalisation, executor, device, threads, report=report)
+    fused = None
     if device.type == "cpu":
         reroute_for_cpu(encoder.to(device))
+        if not index.holds_vectors and len(index) * view.pixels**2 >= _FEWEST_PIXELS_TO_FUSE:
+            fused = _fused_if_faithful(encoder, loader, precision)
 
     remaining = rows
     batch_size = min(_usual_batch_size(encoder, device), len(remaining))
     while len(remaining):
         try:
             encoder.to(device)
-            with closing(loader.load_in_order(remaining, batch_size)) as batches:
+            with (
+                _on_one_core() if fused else nullcontext(),
+                closing(loader.load_in_order(remaining, batch_size)) as batches,
+                closing(_each_outputs(encoder, fused, batches, precision, threads)) as results,
+            ):
                 for positions in remaining.split(batch_size):
-                    readable, outputs = _outputs(encoder, next(batches), precision)
+                    readable, outputs = next(results)
                     remaining = remaining[len(positions) :]
                     if readable.any():
                         yield positions[readable], outputs
@@ -101,7 +115,53 @@ def _usual_batch_size(encoder: Encoder, device: torch.device) -> int:
     return min(max(fitting, _SMALLEST_BATCH), _LARGEST_BATCH)
 
 
-def _outputs(encoder: Encoder, batch: Batch, precision: str) -> tuple[Tensor, Any]:
+@contextmanager
+def _on_one_core() -> Iterator[None]:
+    """Beside threads that fill every core, an operation that is split over cores mostly waits for its other parts."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_on_one_core()  # The weights are then packed for one thread, as they will be used.
+def _fused_if_faithful(encoder: Encoder, loader: Loader, precision: str) -> nn.Module | None:
+    """The fused network, if it gives the original's fp32 features for the index's first images.
+
+    These are the same images on every worker, so all decide alike.
+    """
+    fused = fuse_convnet(encoder.network, precision, encoder.view.pixels)
+    if fused is None:
+        return None
+    first = torch.arange(min(_IMAGES_TO_CHECK, len(loader.index)))
+    quiet_loader = replace(loader, report=lambda position, reason: None)
+    (batch,) = quiet_loader.load_in_order(first, len(first))
+    _, expected = _outputs(encoder, encoder.network, "fp32", batch)
+    if not isinstance(expected, Tensor):
+        return None
+    try:
+        _, found = _outputs(encoder, fused, precision, batch)
+    except (RuntimeError, TypeError, UserError):  # The original has just run, so the fault is the fused network's.
+        return None
+    errors = (found - expected).reshape(len(found), -1).norm(dim=1)
+    lengths = expected.reshape(len(found), -1).norm(dim=1)
+    return fused if (errors <= _MOST_FUSING_ERROR[precision] * lengths).all() else None
+
+
+def _each_outputs(
+    encoder: Encoder, fused: nn.Module | None, batches: Iterator[Batch], precision: str, threads: int
+) -> Generator[tuple[Tensor, Any], None, None]:
+    """`_outputs` for each batch. A fused network takes one batch on each core, so that no core waits for another."""
+    if fused is None:
+        yield from map(partial(_outputs, encoder, encoder.network, precision), batches)
+    else:
+        yield from run_ahead(partial(_outputs, encoder, fused, precision), batches, threads + 1, threads)
+
+
+@torch.no_grad()
+def _outputs(encoder: Encoder, network: nn.Module, precision: str, batch: Batch) -> tuple[Tensor, Any]:
     """A mask [b] of the examples that could be read, and the outputs for those."""
     readable = batch.intact.cpu()
     if not readable.any():
@@ -109,7 +169,7 @@ def _outputs(encoder: Encoder, batch: Batch, precision: str) -> tuple[Tensor, An
     (images,) = batch.views
     try:
         with autocast(images.device, precision):
-            outputs = encoder.network(images if readable.all() else images[readable])
+            outputs = network(images if readable.all() else images[readable])
     except (AssertionError, RuntimeError, ValueError) as error:  # Layers raise these for a size that they cannot take.
         if encoder.view.pixels == encoder.trained_size or is_out_of_memory(error):
             raise
