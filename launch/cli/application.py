@@ -1,7 +1,9 @@
 """The list of commands. Each one's options and help come from its verb."""
 
+import os
 import sys
 from collections.abc import Collection
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
@@ -104,6 +106,18 @@ def build_app(arguments: Collection[str]) -> typer.Typer:
 
 def main() -> None:
     """The script `untaught`."""
-    with starting_command():
-        app = build_app(sys.argv[1:])
+    arguments = sys.argv[1:]
+    with starting_command(), ExitStack() as stack:
+        if _is_likely_tracked(arguments):
+            from untaught.launch.tracking.head_start import starting_mlflow_early
+
+            stack.enter_context(starting_mlflow_early())
+        app = build_app(arguments)
         app()
+
+
+def _is_likely_tracked(arguments: list[str]) -> bool:
+    """A guess, since reading the settings needs PyTorch. A wrong one only costs time."""
+    is_first_worker = all(os.environ.get(rank, "0") == "0" for rank in ("RANK", "SLURM_PROCID"))
+    is_untracked = any(word == "--help" or word.endswith("tracking=none") for word in arguments)
+    return arguments[:1] in (["pretrain"], ["evaluate"]) and is_first_worker and not is_untracked

@@ -1,9 +1,9 @@
 """How commands use MLflow: through a child process that runs `mlflow_process.py`."""
 
-import subprocess
+import pickle
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ from untaught.data_pipeline.storage.files import growing
 from untaught.launch.base.display import new_console
 from untaught.launch.base.errors import RunStopped, WorkerError
 from untaught.launch.base.processes import ChildProcess
+from untaught.launch.tracking.head_start import take_process
 from untaught.launch.tracking.mlflow_process import Reply, call_store, follow_run
 
-_NAME = "MLflow's process"
 _GRACE_SECONDS = 120  # How long a stopped run waits for MLflow, since a scheduler's time limit may be near.
 _SILENCE_SECONDS = 1800  # How long a finished run waits without progress, since the encoder's upload is a single call.
 _ANNOUNCE_AFTER_SECONDS = 30
@@ -26,7 +26,9 @@ _POLL_SECONDS = 0.05
 
 def ask_store(verb: str, **arguments: Any) -> Any:
     """Returns what the method of `Store` with that name returns. Any fault becomes a `UserError`."""
-    with ChildProcess(call_store, verb, arguments, name=_NAME, orphan_signal=None) as child:
+    with take_process() as child:
+        _request(child, call_store, verb, arguments)
+        _close_input(child, "")
         reply = _take_reply(child)
     if reply.fault:
         raise UserError(f"MLflow answered: {reply.fault}")
@@ -37,20 +39,9 @@ def ask_store(verb: str, **arguments: Any) -> Any:
 def tracking(folder: RunFolder, stop: threading.Event) -> Iterator[None]:
     """Copies the run to MLflow while the block runs. A fault of MLflow's is shown at the end, and never raised."""
     log_file = folder.logs / "mlflow.log"
-    with (
-        growing(log_file) as log,
-        log.local.open("ab") as output,
-        ChildProcess(
-            follow_run,
-            str(folder.path),
-            [*LAYOUT, *OPERATIONAL],
-            name=_NAME,
-            output=output,
-            stdin=subprocess.PIPE,
-            own_session=True,
-            orphan_signal=None,  # It sees its input close, and marks the run as killed before it ends.
-        ) as child,
-    ):
+    with growing(log_file) as log, take_process() as child:
+        log.local.touch()
+        _request(child, follow_run, str(folder.path), [*LAYOUT, *OPERATIONAL], str(log.local))
         status = "FAILED"
         try:
             yield
@@ -69,6 +60,19 @@ def tracking(folder: RunFolder, stop: threading.Event) -> Iterator[None]:
                 )
 
 
+def _request(child: ChildProcess, function: Callable[..., Reply], *arguments: Any) -> None:
+    assert child.process.stdin
+    with suppress(BrokenPipeError):  # Its reply will say why it has ended.
+        pickle.dump((function, arguments), child.process.stdin)
+        child.process.stdin.flush()
+
+
+def _close_input(child: ChildProcess, last_words: str) -> None:
+    assert child.process.stdin
+    with suppress(BrokenPipeError), child.process.stdin as pipe:
+        pipe.write(last_words.encode())
+
+
 def _take_reply(child: ChildProcess) -> Reply:
     """Shows the reply's notes. A process that crashed or was killed gives a reply with that as its fault."""
     try:
@@ -82,9 +86,7 @@ def _take_reply(child: ChildProcess) -> Reply:
 
 def _let_finish(child: ChildProcess, status: str, log: Path, stop: threading.Event) -> None:
     """Sends the run's last status. A finished run then waits for a backlog of any length, as long as the log grows."""
-    assert child.process.stdin
-    with suppress(BrokenPipeError), child.process.stdin as pipe:
-        pipe.write(status.encode())
+    _close_input(child, status)
 
     started = time.monotonic()
     last_progress = started

@@ -1,23 +1,27 @@
 """What runs in MLflow's child process, so that its speed, failures and noise never touch a worker or the user.
 
-`client.py` starts `follow_run` beside a run, and `call_store` for a single call. This is the only module that imports
-MLflow, so `export` also finds here the two functions that it calls in its own process.
+`client.py` asks `serve` for `follow_run` beside a run, or for a single `call_store`. This is the only module that
+imports MLflow, so `export` also finds here the two functions that it calls in its own process.
 """
 
 import io
 import os
+import pickle
 import select
 import signal
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TextIO
 
 from untaught.core.formats.run_folder import RunFolder
 from untaught.data_pipeline.base.credentials import without_credentials
-from untaught.launch.tracking.address import take_login_out_of_uri
+from untaught.launch.base.processes import quick_imports
+from untaught.launch.tracking.address import take_login_out_of_uri, tracking_uri
 from untaught.launch.tracking.run_sender import RunSender
 from untaught.launch.tracking.store import Store, explain
 from untaught.launch.tracking.versions import installed_versions
@@ -35,9 +39,21 @@ class Reply:
     notes: list[str] = field(default_factory=list)
 
 
+def serve() -> Reply:
+    """Imports MLflow, and then makes the one call that the parent pickles to standard input."""
+    _hide_credentials_in_output()
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # A scheduler signals every process, and this one leaves last.
+        signal.signal(number, signal.SIG_IGN)
+    _import_ahead()
+    try:
+        function, arguments = pickle.load(sys.stdin.buffer)
+    except EOFError:  # The parent was killed before it had a request.
+        return Reply()
+    return function(*arguments)
+
+
 def call_store(verb: str, arguments: dict[str, Any]) -> Reply:
     """Calls the method of `Store` with that name."""
-    _hide_credentials_in_output()
     reply = Reply()
     try:
         store = open_store(reply.notes.append)
@@ -47,11 +63,11 @@ def call_store(verb: str, arguments: dict[str, Any]) -> Reply:
     return reply
 
 
-def follow_run(run: str, changeable: list[str]) -> Reply:
-    """`follow`, with the run's last status on standard input."""
-    _hide_credentials_in_output()
-    for number in (signal.SIGTERM, signal.SIGUSR1):  # A scheduler signals every process, and this one leaves last.
-        signal.signal(number, signal.SIG_IGN)
+def follow_run(run: str, changeable: list[str], log_file: str) -> Reply:
+    """`follow`, with the run's last status on standard input, and all output added to the log."""
+    with open(log_file, "ab") as log:
+        for output in (1, 2):
+            os.dup2(log.fileno(), output)
     return follow(RunFolder.at(run), changeable, sys.stdin)
 
 
@@ -95,11 +111,24 @@ def follow(folder: RunFolder, changeable: list[str], launcher: TextIO) -> Reply:
 
 def open_store(notify: Callable[[str], None] = print) -> Store:
     """Connects to the store. This changes MLflow's environment variables, so it is not for the user's own process."""
+    _set_variables()
+    return Store(_import_mlflow(), notify)
+
+
+def _import_ahead() -> None:
+    """Imports what `open_store` will need, without touching the store. That will meet any fault again."""
+    with suppress(Exception), quick_imports():
+        _set_variables()
+        _import_mlflow()
+        if tracking_uri().startswith("sqlite:"):
+            import_module("mlflow.store.tracking.sqlalchemy_store")
+
+
+def _set_variables() -> None:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # The next poll is the retry.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
     os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
     take_login_out_of_uri()
-    return Store(_import_mlflow(), notify)
 
 
 def save_model(module: Any, folder: Path, example: Any, metadata: dict[str, Any]) -> None:
@@ -128,7 +157,7 @@ def _import_mlflow() -> Any:
 
 
 def _wait_for_first_step(folder: RunFolder, launcher: TextIO) -> str | None:
-    """Importing MLflow takes seconds of a core that the first step needs. Returns the status if the run ends first."""
+    """Only then are the run's settings final. Returns the status if the run ends first."""
     while True:
         status = _read_status(launcher, _POLL_SECONDS)
         if status is not None or _has_metrics(folder):
