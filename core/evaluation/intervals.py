@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-from scipy.stats import t as student
+from scipy.special import stdtrit
 
 # What a score is, which decides its range and the scale on which its interval is symmetric.
 Kind = Literal["percentage", "error", "r2", "correlation", "difference"]
@@ -66,7 +66,8 @@ class Estimate:
         if self.groups < 2 or not math.isfinite(variance + self.value):
             return None
         # By Bonferroni's bound the interval holds for all the encoders at once, and so for whichever was chosen.
-        quantile = float(student.ppf(1 - 0.025 / self.best_of, min(self.groups, len(self.replicates)) - 1))
+        # Student's t, without the half second that importing scipy.stats takes.
+        quantile = float(stdtrit(min(self.groups, len(self.replicates)) - 1, 1 - 0.025 / self.best_of))
         if self.kind == "percentage":
             return self._wilson_interval(variance, quantile)
         return _INTERVALS[self.kind](self.value, quantile * math.sqrt(variance))

@@ -11,7 +11,6 @@ from typing import Protocol
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from torch import Tensor
 
 from untaught.core.evaluation.knn import neighbour_weights, rank_by_votes
@@ -96,6 +95,8 @@ class LinearHead:
         if classes:
             weight, bias = self._fit_classes(standardised, targets, classes, like)
         else:
+            from sklearn.linear_model import Ridge, RidgeCV  # The import takes a second, which kNN is spared.
+
             self._model = Ridge(like._penalty) if like else RidgeCV(RIDGE_PENALTIES)
             self._model.fit(standardised, targets)
             self._penalty: float = like._penalty if like else self._model.alpha_
@@ -110,6 +111,8 @@ class LinearHead:
         weight = np.zeros((classes, features.shape[1]))
         bias = np.full(classes, _NEVER_PREDICTED)
         bias[self._seen] = 0
+        from sklearn.linear_model import LogisticRegression
+
         self._model = LogisticRegression(max_iter=1000, warm_start=True)
         if len(self._seen) == 1:
             return weight, bias

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy.stats import rankdata
 from torch import Tensor
 
 from untaught.core.evaluation.intervals import MOST_BLOCKS, Estimate, Kind, assign_blocks
@@ -163,6 +162,8 @@ def _percentage(part: Any, whole: Any) -> np.ndarray:
 
 
 def _value_scores(predicted: np.ndarray, truth: np.ndarray) -> dict[Any, float]:
+    from scipy.stats import rankdata  # The import takes half a second, which classification is spared.
+
     if len(truth) == 0:
         return dict.fromkeys(("mae", "r2", "spearman"), np.nan)
     errors = predicted - truth

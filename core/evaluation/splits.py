@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 
 
 class Split(NamedTuple):
@@ -23,6 +22,9 @@ def folds(targets: np.ndarray, groups: np.ndarray | None, count: int, seed: int)
 
     Integer targets are classes, and each fold gets its share of each class. Float targets are values.
     """
+    # The import takes a second, which a given test set is spared.
+    from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
+
     if holds_classes(targets):
         kind = StratifiedKFold if groups is None else StratifiedGroupKFold
     else:
