@@ -16,6 +16,8 @@ from torch import Tensor
 
 from untaught.data_pipeline.base.devices import to_device
 
+_MOST_WORKERS_FOR_ONE_ROUND = 8
+
 _exchanging = True
 
 
@@ -56,6 +58,16 @@ class World:
         if self.size > 1 and _exchanging:
             dist.all_reduce(x)
         return x
+
+    def sum_of_few(self, x: Tensor) -> Tensor:
+        """`sum` without gradients, for a tensor so small that only the latency counts.
+
+        Among a few CPUs, each sends all of it to every other. That is one round, where Gloo's ring takes several.
+        """
+        if not (1 < self.size <= _MOST_WORKERS_FOR_ONE_ROUND and self.device.type == "cpu" and _exchanging):
+            return self.sum(x.detach())
+        one_each = [1] * self.size
+        return self.exchange(x.detach().expand(self.size, *x.shape), one_each, one_each).sum(0)
 
     def mean(self, x: Tensor) -> Tensor:
         """The element-wise mean over workers, with gradients."""

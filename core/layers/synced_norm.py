@@ -2,7 +2,7 @@
 
 An input is [rows, channels, ...], and x̂ = (x − mean) / √(var + eps). Each function returns its result together with
 `statistics` [2, channels]: the means over the groups of their mean and of their unbiased variance.
-Where groups are shared, the forward and the backward pass each hold an all-reduce, so every worker must run them.
+Where groups are shared, the forward and the backward pass each hold a collective, so every worker must run them.
 """
 
 from typing import Any
@@ -80,7 +80,7 @@ class _SyncedBatchNorm(torch.autograd.Function):
         sums = parts[0].new_zeros(grouping.count, 2, channels, dtype=torch.float64)
         for part, group in zip(parts, grouping.own_groups, strict=True):
             sums[group] = _value_sums(part)
-        mean, var = _mean_and_variance(grouping.sharers.sum(sums), values, dtype)  # each [groups, channels]
+        mean, var = _mean_and_variance(grouping.sharers.sum_of_few(sums), values, dtype)  # each [groups, channels]
         statistics = _mean_statistics(mean, var, values)
 
         ctx.grouping = grouping
@@ -107,7 +107,7 @@ class _SyncedBatchNorm(torch.autograd.Function):
         for part, grad, group in own_parts:
             sums[group] = _gradient_sums(grad, part, mean[group], var[group], ctx.eps)
         scale = weight * (var + ctx.eps).rsqrt()  # [groups, channels]
-        negated_means = (grouping.sharers.sum(sums) / -ctx.values).to(scale.dtype)
+        negated_means = (grouping.sharers.sum_of_few(sums) / -ctx.values).to(scale.dtype)
         slope, shift = (negated_means * scale[:, None]).unbind(1)
 
         part_grads = []
