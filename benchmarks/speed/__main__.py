@@ -20,6 +20,7 @@ parser.add_argument("--small", default="data/cifar10", help="32 px images, in tr
 parser.add_argument("--large", default="data/imagenet-sample", help="photographs")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="the rows whose names hold one of these")
+parser.add_argument("--brief", action="store_true", help="no Python calls, and in `throughput` no peers")
 parser.add_argument("--every-size", action="store_true", help="in `methods`, 224 px for all and not for ten")
 options = parser.parse_args()
 if unknown := set(options.cases) - set(CASES):

@@ -49,7 +49,8 @@ def peer_features(data, size, bf16):
     return [torch.cat(column) for column in zip(*parts, strict=True)]
 
 
-def peer_verb(verb, arguments, options):
+def peer_verb(verb, arguments, options, bf16=False):
+    """`bf16` is for `embed`. The peer's `evaluate` always has it."""
     import timm  # noqa: F401
     import torch.nn.functional as F
     import webdataset
@@ -57,7 +58,7 @@ def peer_verb(verb, arguments, options):
     from PIL import Image
 
     def embed():
-        peer_features(arguments[1], options["image_size"], False)
+        peer_features(arguments[1], options["image_size"], bf16)
 
     def evaluate():
         (bank, labels), (queries, _) = (
@@ -96,16 +97,24 @@ def verbs(options):
             (folder / file.name).symlink_to(file.resolve())
     train, test, photos = f"{options.small}/train", f"{options.small}/test", str(folder.parent)
     jobs = {
-        "`embed`, 32 px": ("embed", [ENCODER, train], {"image_size": 32, "out": "x.parquet"}),
-        "`embed`, 224 px": ("embed", [ENCODER, photos], {"image_size": 224, "out": "x.parquet"}),
+        f"`embed`, {size} px, {precision}": (
+            "embed",
+            [ENCODER, data],
+            {"image_size": size, "out": "x.parquet", "precision": precision},
+        )
+        for size, data in ((32, train), (224, photos))
+        for precision in ("fp32", "bf16")
+    } | {
         "`evaluate knn`, 32 px": ("evaluate", ["knn", ENCODER], {"image_size": 32, "train": train, "test": test}),
         "`pack`, 32 px": ("pack", [train], {"out": "shards"}),
         "`pack`, shrinking to 256 px": ("pack", [photos], {"out": "shards", "image_size": 256}),
     }
     header("Command", "Peer's script", "Command line", "Faster", "Peer's call", "Python call", "Faster")
     for name, job in chosen(jobs, options).items():
-        contenders = {"peer": if_installed("lightly", peer_verb, *job)} | {
-            way: (our_verb, way, *job) for way in ("command line", "python")
+        contenders = {
+            "peer": if_installed("lightly", peer_verb, *job, name.endswith("bf16")),
+            "command line": (our_verb, "command line", *job),
+            "python": None if options.brief else (our_verb, "python", *job),
         }
         peer, command, python = take_turns(contenders, options.rounds).values()
         pairs = (("wall", command), ("call", python))

@@ -24,25 +24,29 @@ def main(options):
         "Later, command line",
         "Later, Python",
         "Step alone",
+        "Of the step alone",
         "Against the best peer",
     )
     for name, job in chosen(jobs, options).items():
-        config = alone(ours.settled, job)
-        tuning = peers.best_tuning(peers.lightly, config) if if_installed("lightly", True) else None
+        has_peers = not options.brief and if_installed("lightly", True)
+        config = alone(ours.settled, job) if has_peers else None
+        tuning = peers.best_tuning(peers.lightly, config) if has_peers else None
         warm_up = job["max_steps"] // 2
         later = job | {"limit": (warm_up - 10) * job["batch_size"]} if job["data"] != options.large else job
-        results = take_turns(
-            {
-                "documented": if_installed("lightly", peers.lightly, config, None),
-                "tuned": if_installed("lightly", peers.lightly, config, tuning),
-                "stable": if_installed("stable_pretraining", peers.stable_pretraining, config, tuning),
-                "first": (ours.through, "command line", job, warm_up) if job["data"] != options.large else None,
-                "command line": (ours.through, "command line", later, warm_up),
-                "python": (ours.through, "python", later, warm_up),
-                "step": (ours.step_alone, job),
-            },
-            options.rounds,
-        )
+        contenders = {
+            "documented": if_installed("lightly", peers.lightly, config, None),
+            "tuned": if_installed("lightly", peers.lightly, config, tuning),
+            "stable": if_installed("stable_pretraining", peers.stable_pretraining, config, tuning),
+            "first": (ours.through, "command line", job, warm_up) if job["data"] != options.large else None,
+            "command line": (ours.through, "command line", later, warm_up),
+            "python": (ours.through, "python", later, warm_up),
+            "step": (ours.step_alone, job),
+        }
+        if options.brief:
+            contenders = dict.fromkeys(contenders) | {key: contenders[key] for key in ("command line", "step")}
+        results = take_turns(contenders, options.rounds)
+        whole = median(results["command line"], "rate")
         peer = max(median(results[peer], "rate") for peer in ("tuned", "documented", "stable"))
         cells = (cell(result, "rate") for result in results.values())
-        row(f"{name}; peers' tuning {tuning}", *cells, times(median(results["command line"], "rate") / peer))
+        share = f"{whole / median(results['step'], 'rate'):.0%}"
+        row(f"{name}; peers' tuning {tuning}", *cells, share, times(whole / peer))
