@@ -70,6 +70,7 @@ def _with_plain_layers(network: nn.Module) -> nn.Module:
     """A copy that shares the weights, in which timm's BatchNorm with an activation is two layers."""
     shared: dict[int, Any] = {id(tensor): tensor for tensor in chain(network.parameters(), network.buffers())}
     root = nn.Sequential(copy.deepcopy(network, shared))
+    layer: Any
     for parent in list(root.modules()):
         for name, layer in parent.named_children():
             if type(layer) is BatchNormAct2d:
