@@ -45,7 +45,7 @@ def test_smaller_views_are_more_and_closer_but_never_have_more_pixels(images, tm
 def test_more_draws_need_a_method_that_takes_them(images, tmp_path):
     with pytest.raises(UserError, match=r"no use for fast\.draws"):
         train(images, tmp_path, "byol", **{"fast.draws": 2})
-    assert trainer(images, tmp_path, custom("Slow"), fast=True).config.fast.draws == 1
+    assert trainer(images, tmp_path, custom("Crashing"), fast=True).config.fast.draws == 1
 
 
 def test_it_resumes_exactly_across_a_change_of_size_and_is_a_setting_of_the_run(images, tmp_path):
