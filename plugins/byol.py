@@ -5,7 +5,20 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from untaught.core import ASYMMETRIC, Backbones, Batch, Data, Method, Optimizer, Recipe, Settings, Step, Teacher, mlp
+from untaught.core import (
+    ASYMMETRIC,
+    FAST_MUON,
+    Backbones,
+    Batch,
+    Data,
+    Method,
+    Optimizer,
+    Recipe,
+    Settings,
+    Step,
+    Teacher,
+    mlp,
+)
 
 
 class BYOL(Method):
@@ -56,4 +69,5 @@ class BYOL(Method):
             "method": {"hidden": 1024, "momentum": 0.9},
             "views": {"crop": (0.25, 1), "blur": 0},
         },
+        fast={"optimizer": FAST_MUON},
     )

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from untaught.core import (
     ASYMMETRIC,
+    FAST_MUON,
     Backbone,
     Backbones,
     Batch,
@@ -180,6 +181,7 @@ class DINO(Method):
             },
             "views": {"blur": 0, "local": {"count": 0, "crop": (0.15, 0.4)}},
         },
+        fast={"optimizer": FAST_MUON},
     )
 
 

@@ -6,7 +6,19 @@ from timm.layers import build_sincos2d_pos_embed
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
-from untaught.core import Backbones, Batch, Data, Method, Optimizer, Recipe, Settings, Step, View, random_order
+from untaught.core import (
+    FAST_MUON,
+    Backbones,
+    Batch,
+    Data,
+    Method,
+    Optimizer,
+    Recipe,
+    Settings,
+    Step,
+    View,
+    random_order,
+)
 
 
 class MAE(Method):
@@ -102,6 +114,7 @@ class MAE(Method):
             "method": {"decoder_width": 128, "decoder_depth": 2, "decoder_heads": 4},
             "views": {"crop": (0.5, 1)},
         },
+        fast={"optimizer": FAST_MUON | {"lr": 4e-3, "weight_decay": 0.1}},
     )
 
 

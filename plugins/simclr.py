@@ -88,8 +88,8 @@ class SimCLR(Method):
         },
         fast={
             "backbone": "convnet_quick",
-            "optimizer": FAST_MUON | {"weight_decay": 0.3},
-            "method": {"temperature": 0.2, "hidden": 512, "one_pass": True},
-            "fast": {"sizes": (0.5, 0.5, 0.5, 0.5, 1), "tokens": 1, "draws": 2, "area": 0.6},
+            "optimizer": FAST_MUON,
+            "method": {"temperature": 0.15, "hidden": 1024, "one_pass": True},
+            "fast": {"sizes": (0.5, 0.5, 0.5, 0.5, 0.75), "tokens": 1, "draws": 2, "area": 0.6},
         },
     )

@@ -12,7 +12,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-CASES = ("throughput", "methods", "race", "budget", "loader", "losses", "commands", "gpu")
+CASES = ("throughput", "methods", "race", "budget", "recipes", "loader", "losses", "commands", "gpu")
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))

@@ -18,7 +18,7 @@ def main(options):
         runs = [one({"data": train, "fast": True, "time": time, "seed": seed}, test) for seed in range(options.rounds)]
         means = (statistics.mean(run[key] for run in runs) for key in ("epochs", "seconds", "knn", "linear"))
         each = ", ".join(f"{run['knn']:.1f}" for run in runs)
-        row(name, runs[0]["widths"], *(f"{mean:.1f}" for mean in means), each)
+        row(name, runs[0]["network"], *(f"{mean:.1f}" for mean in means), each)
 
 
 def one(job, test):
@@ -26,6 +26,7 @@ def one(job, test):
 
     with tempfile.TemporaryDirectory() as run:
         seconds = wall(ours.command(job, run))
-        widths = RunFolder.at(run).read_config()["backbone"]["widths"]
+        backbone = RunFolder.at(run).read_config()["backbone"]
+        network = backbone.get("widths", backbone["name"])
         scores = alone(accuracy, run, job["data"], test, ("knn", "linear"))
-        return scores | {"seconds": seconds, "widths": widths, "epochs": ours.rows_of(run)[-1]["epoch"]}
+        return scores | {"seconds": seconds, "network": network, "epochs": ours.rows_of(run)[-1]["epoch"]}

@@ -1,5 +1,6 @@
 """The schedule of `--fast`: the early part of a run sees smaller views, and a ViT's student fewer of their patches."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -42,7 +43,7 @@ class Fast(Settings):
     """How many times as many views are drawn while they are smaller, as far as the pixels that they save allow."""
 
     area: Fraction = 1.0
-    """Multiplies the area of a random crop while its view is smaller, so that less of its detail is lost."""
+    """Multiplies the area of a random crop for each halving of its view's side, so that less of its detail is lost."""
 
     def at(self, clock: Clock) -> Effort:
         """The shares for the clock's step."""
@@ -73,5 +74,6 @@ def _shrink(view: View, share: float, fast: Fast, backbone: Backbone) -> View:
     blur_sigma = [sigma * side / view.pixels for sigma in view.blur_sigma]  # It is measured in pixels.
     # Memory is planned for the full views, so the small ones may not have more pixels in all.
     draws = min(fast.draws, view.pixels**2 // side**2)
-    crop = view.crop and [fast.area * bound for bound in view.crop]
+    halvings = math.log2(view.pixels / side)
+    crop = view.crop and [fast.area**halvings * bound for bound in view.crop]
     return view.but(size=side, blur_sigma=blur_sigma, count=view.count * draws, crop=crop)

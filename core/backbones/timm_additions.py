@@ -115,16 +115,19 @@ class _PooledConvNet(nn.Sequential):
         super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
         self.num_features = feature_info[-1]["num_chs"]
         self.feature_info = feature_info
+        self._head_starts_at = len(layers)
 
     def forward_features(self, x: Tensor) -> Tensor:
         """The feature map [b, num_features, rows, columns], before pooling."""
-        for layer in list(self)[:-2]:
+        for layer in list(self)[: self._head_starts_at]:
             x = layer(x)
         return x
 
     def forward_head(self, x: Tensor) -> Tensor:
         """Pools the feature map to [b, num_features]."""
-        return x.mean((2, 3))
+        for layer in list(self)[self._head_starts_at :]:
+            x = layer(x)
+        return x
 
 
 class ConvNetTiny(_PooledConvNet):
@@ -146,7 +149,8 @@ class ConvNetTiny(_PooledConvNet):
 class ConvNetQuick(_PooledConvNet):
     """A shallow residual network behind a fixed whitening stem, which learns much in few operations.
 
-    Each stage has one convolution to its width, and then `depths` residual ones. All but the first halve the map.
+    Each stage has one convolution to its width, and then `depths` residual ones. All but the first halve the map
+    before that. The pooled features are standardised, so that no channel outweighs the others in a cosine.
     """
 
     def __init__(
@@ -162,21 +166,27 @@ class ConvNetQuick(_PooledConvNet):
         channels = layers[0].out_channels
         feature_info = []
         for number, (width, depth) in enumerate(zip(widths, depths, strict=True)):
-            layers.append(_ConvBlock(channels, width, stride=2 if number else 1))
+            if number:
+                layers.append(nn.MaxPool2d(2, ceil_mode=True))
+            layers.append(_ConvBlock(channels, width))
             layers += [_ConvBlock(width, width, residual=True) for _ in range(depth)]
             reduction = stem_stride * 2**number
             feature_info.append({"module": str(len(layers) - 1), "num_chs": width, "reduction": reduction})
             channels = width
         super().__init__(layers, feature_info)
+        self.append(nn.BatchNorm1d(channels, affine=False))
 
 
 class _ConvBlock(nn.Module):
-    def __init__(self, in_channels: int, out_channels: int, stride: int = 1, residual: bool = False) -> None:
+    def __init__(self, in_channels: int, out_channels: int, residual: bool = False) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(in_channels, out_channels, 3, stride, padding=1, bias=False)
+        self.conv = nn.Conv2d(in_channels, out_channels, 3, padding=1, bias=False)
         self.norm = nn.BatchNorm2d(out_channels)
         self.act = nn.ReLU(inplace=True)
         self.residual = residual
+        # The first filters start by passing their channels on, as `nn.init.dirac_` sets them in a slow loop.
+        passing = self.conv.weight.detach()[:in_channels].zero_()
+        passing[:, :, 1, 1].diagonal().fill_(1)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.act(self.norm(self.conv(x)))

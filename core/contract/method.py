@@ -152,8 +152,11 @@ class Recipe(Settings):
     fast: dict[str, Any] = {}
 
     def but(self, changes: Mapping[str, Any]) -> "Recipe":
-        """A copy with these changes, for a variant of a method. Nested mappings are merged, not replaced."""
-        return Recipe.parse(deep_merge(self.model_dump(), changes), prefix="recipe.")
+        """A copy with these changes, for a variant of a method. Nested mappings are merged, not replaced.
+
+        The copy has no `fast` but that of `changes`, since what pays for one method may not for its variant.
+        """
+        return Recipe.parse(deep_merge(self.model_dump(exclude={"fast"}), changes), prefix="recipe.")
 
 
 class Method(nn.Module):

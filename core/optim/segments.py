@@ -77,7 +77,8 @@ class SegmentTable:
         self.settings = settings
         self.names = list(trainable)
         self.parameters = list(trainable.values())
-        self.regularised = torch.tensor([parameter.ndim > 1 or settings.decay_vectors for parameter in self.parameters])
+        self._is_vector = torch.tensor([parameter.ndim <= 1 for parameter in self.parameters], dtype=torch.bool)
+        self.regularised = ~self._is_vector | settings.decay_vectors
         self._rules = [(rule, self.covered_by(rule.target)) for rule in rules]
         self.clip_groups = self._number_clip_groups()
         shapes = hidden_matrices(model)
@@ -101,7 +102,8 @@ class SegmentTable:
         """[4, segments] for this step: the learning rate, the weight decay, 1 where active, and the momentum."""
         settings = self.settings
         lr = torch.full((len(self),), settings.lr_at(clock))
-        lr_scale, active = torch.ones(2, len(self))
+        lr_scale = torch.where(self._is_vector, settings.vector_lr_scale, 1.0)
+        active = torch.ones(len(self))
         decay = self.regularised * settings.weight_decay_at(clock)
         momentum = torch.full((len(self),), settings.momentum)
         for rule, covered in self._rules:

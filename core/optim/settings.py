@@ -22,15 +22,20 @@ USUAL_SETTINGS: dict[str, dict[str, Any]] = {
         "weight_decay": algorithm.usual_weight_decay,
         "final_weight_decay": None,
         "lr_in_momentum": False,
+        "vector_lr_scale": 1.0,
     }
     for name, algorithm in ALGORITHMS.items()
 }
 
 
-# The optimizer of the built-in recipes for `--fast`.
+# The optimizer of the built-in recipes for `--fast`, as it suits a run of up to a few thousand steps.
 FAST_MUON: dict[str, Any] = USUAL_SETTINGS["muon"] | {
     "name": "muon",
+    "lr": 8e-3,
+    "vector_lr_scale": 4.0,
+    "weight_decay": 0.4,
     "schedule": "linear",
+    "hold": 0.5,
     "newton_schulz_steps": 3,
     "betas": (0.9, 0.99),
     "decay_vectors": False,
@@ -53,12 +58,16 @@ class Optimizer(Settings):
     """The length of the linear rise to the peak. It shrinks in proportion in a run shorter than the recipe's."""
     schedule: Literal["cosine", "linear", "constant", "steps"] = "cosine"
     """What the learning rate does after the warm-up."""
+    hold: Decay = 0.0
+    """With the schedule "linear": the share of the steps after the warm-up for which the rate stays at its peak."""
     drops: tuple[Share, ...] = (0.6, 0.8)
     """With the schedule "steps": the shares of the run at which the rate drops."""
     drop_factor: Share = 0.1
     """With the schedule "steps": what each drop multiplies the rate by."""
     final_lr: NonNegativeFloat = 0.0
     """With "cosine" and "linear": the rate at the end. It does not grow with the batch size, or exceed the peak."""
+    vector_lr_scale: PositiveFloat = 1.0
+    """Multiplies the rate of one-dimensional parameters, such as biases and norms' scales."""
 
     weight_decay: NonNegativeFloat = 0.0
     """The weight decay, or its first value if there is a `final_weight_decay`."""
@@ -117,7 +126,7 @@ class Optimizer(Settings):
         if self.schedule == "linear":
             share_left = (clock.total - clock.index) / max(clock.total - warmup_steps, 1)
             final = min(self.final_lr, peak)
-            return final + (peak - final) * share_left
+            return final + (peak - final) * min(share_left / (1 - self.hold), 1)
         return peak
 
     def weight_decay_at(self, clock: Clock) -> float:

@@ -104,7 +104,8 @@ def _for_images(paper: Layer, run: _NewRun) -> Layer:
     # 4. The network of --fast, and then the recipe's variant for a ViT or a ResNet.
     fast = _fast_recipe(run)
     if fast:
-        defaults = deep_merge(defaults, _fast_sizes(run, defaults, fast.pop("backbone", {}), image_size))
+        fast = _sized_to_the_run(fast, run, defaults, image_size)
+        defaults = deep_merge(defaults, {key: fast.pop(key) for key in ("backbone", "batch_size")})
     architecture = _examine_backbone(run, defaults, image_size)
     if architecture.is_vit:
         defaults = deep_merge(defaults, normalise(recipe.vit))
@@ -127,7 +128,9 @@ def _for_images(paper: Layer, run: _NewRun) -> Layer:
     # 7. Gentler training for pretrained weights.
     defaults = deep_merge(defaults, _for_pretrained_weights(run, defaults))
 
-    # 8. The sizes that fit the data.
+    # 8. The views and sizes that fit the data.
+    if defaults["channels"] != 3:
+        defaults = deep_merge(defaults, {"views": dict.fromkeys(_COLOUR_AUGMENTATIONS, 0)})
     if "image_size" not in run.asked:
         image_size = _round_up(image_size, architecture.patch_size)
     return deep_merge(defaults, {"image_size": image_size, "batch_size": batch_size})
@@ -200,15 +203,21 @@ def _fast_recipe(run: _NewRun) -> Layer:
     return recipe
 
 
-def _fast_sizes(run: _NewRun, defaults: Layer, recipe_backbone: Layer, image_size: int) -> Layer:
-    """The batch, and the fast recipe's backbone unless the user has chosen or shaped another."""
+def _sized_to_the_run(fast: Layer, run: _NewRun, defaults: Layer, image_size: int) -> Layer:
+    """The fast recipe, with the backbone, the batch and the rate that suit the run's length."""
     budget = Budget(run.draft, len(run.index), image_size)
     asked = run.asked.get("backbone", {})
-    backbone = {} if asked else recipe_backbone
+    backbone = fast.get("backbone", {})
+    if asked or budget.affords(defaults["backbone"]):
+        backbone = {}
     if (asked or backbone).get("name") == QUICK and not {"widths", "depths"} & asked.keys():
-        backbone = budget.network() | {"small_stem": False} | backbone
+        backbone = budget.quick_network() | {"small_stem": False} | backbone
+
     in_use = deep_merge(defaults["backbone"], backbone, asked)
-    return {"backbone": backbone, "batch_size": budget.batch_size(in_use)}
+    batch_size = run.draft.batch_size if "batch_size" in run.asked else budget.batch_size(in_use)
+    optimizer = fast.get("optimizer", {})
+    optimizer = optimizer | budget.calmed(optimizer, in_use, min(batch_size, len(run.index)))
+    return fast | {"backbone": backbone, "batch_size": batch_size, "optimizer": optimizer}
 
 
 def _pretrained_settings(draft: RunConfig, asked: Mapping[str, Any]) -> Layer:
@@ -245,8 +254,7 @@ def _pixel_settings(run: _NewRun, sample: Survey) -> Layer:
     channels = len(normalisation["mean"])
     if pretrained and pretrained_channels == channels:
         normalisation |= {key: value for key, value in pretrained.items() if value is not None}
-    views = {} if channels == 3 else dict.fromkeys(_COLOUR_AUGMENTATIONS, 0)
-    return {"channels": channels, "normalisation": normalisation, "views": views}
+    return {"channels": channels, "normalisation": normalisation}
 
 
 def _vector_settings(index: Index) -> Layer:

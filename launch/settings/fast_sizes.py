@@ -1,4 +1,4 @@
-"""Sizes the network and the batch of `--fast` to the number of examples that a run can afford.
+"""Sizes the network, the batch and the rate of `--fast` to the number of examples that a run can afford.
 
 Only a run with `--time` depends on the hardware here. What is chosen is saved with the run, like any other default.
 """
@@ -27,8 +27,11 @@ class _Size(NamedTuple):
 
 _SIZES = (
     _Size((64, 128, 256), (0, 1, 0), least_examples=0),
-    _Size((96, 192, 384), (0, 2, 2), least_examples=1e6),
+    _Size((96, 192, 384), (0, 1, 0), least_examples=1.5e5),
+    _Size((128, 256, 512), (0, 1, 1), least_examples=4e5),
 )
+_EXAMPLES_FOR_A_USUAL_NETWORK = 3e6  # From here on, a shallow network would waste the run.
+_MOST_STEPS_AT_FULL_RATE = 2000
 _SMALLEST_BATCH = 32
 _SMALLEST_GPU_BATCH = 256  # A smaller one takes a GPU just as long.
 _LARGEST_BATCH = 1024  # of small images. Larger ones keep within the recipe's batch, which suits a GPU's memory.
@@ -50,7 +53,11 @@ class Budget:
         self._image_size = image_size
         self._hardware = Hardware.detect() if draft.time else None
 
-    def network(self) -> dict[str, Any]:
+    def affords(self, backbone: Mapping[str, Any]) -> bool:
+        """Whether the run is long enough for this network, which the method takes without `--fast`."""
+        return self._examples(backbone) >= _EXAMPLES_FOR_A_USUAL_NETWORK
+
+    def quick_network(self) -> dict[str, Any]:
         """The settings of the largest `convnet_quick` that gets enough examples."""
         stem_stride = 2 if self._image_size <= SMALL_IMAGE_SIZE else 4
         chosen: dict[str, Any] = {}
@@ -70,6 +77,19 @@ class Budget:
         smallest = _SMALLEST_GPU_BATCH if self._is_timed_on_gpus else _SMALLEST_BATCH
         largest = _LARGEST_BATCH if self._image_size <= SMALL_IMAGE_SIZE else draft.batch_size
         return int(min(max(wanted, smallest), largest))
+
+    def calmed(self, optimizer: Mapping[str, Any], backbone: Mapping[str, Any], batch_size: int) -> dict[str, float]:
+        """A fast recipe's rate and decay, which are for short runs. Both fall with the cube root of a long run's steps.
+
+        That leads to the values that are usual for AdamW, such as 0.001 and 0.06 at half a million steps.
+        """
+        draft = self._draft
+        if draft.time and is_plugin(backbone["name"]):
+            return {}  # The cost of a step is unknown.
+        steps = draft.max_steps if draft.max_steps is not None else self._examples(backbone) / batch_size
+        factor = min(_MOST_STEPS_AT_FULL_RATE / max(steps, 1), 1) ** (1 / 3)
+        # Three digits keep rounding noise out of config.yaml.
+        return {key: float(f"{factor * optimizer[key]:.3g}") for key in ("lr", "weight_decay") if key in optimizer}
 
     def _examples(self, backbone: Mapping[str, Any]) -> float:
         draft = self._draft

@@ -102,6 +102,8 @@ def _unmet_needs(config: RunConfig) -> dict[str, str]:
     if optimizer.schedule != "steps":
         needs["optimizer.drops"] = "optimizer.schedule=steps"
         needs["optimizer.drop_factor"] = "optimizer.schedule=steps"
+    if optimizer.schedule != "linear":
+        needs["optimizer.hold"] = "optimizer.schedule=linear"
     if optimizer.schedule not in ("cosine", "linear"):
         needs["optimizer.final_lr"] = "optimizer.schedule=cosine or linear"
     if not optimizer.clip_norm:

@@ -235,6 +235,19 @@ def test_a_linear_rate_falls_evenly_from_the_peak_to_the_final_rate():
     assert rates == pytest.approx([0.5, 1, 1, 0.8, 0.6, 0.4, 0.2])
 
 
+def test_a_held_rate_stays_at_the_peak_before_it_falls():
+    settings = Optimizer(name="sgd", lr=1, warmup_epochs=2, schedule="linear", hold=0.5)
+    rates = [settings.lr_at(Clock(index, 10, 256, 256, recipe_epochs=10)) for index in range(11)]
+    assert rates == pytest.approx([0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25, 0])
+
+
+def test_vectors_have_a_rate_of_their_own():
+    layer = nn.Linear(2, 2)
+    settings = Optimizer(name="sgd", lr=1, warmup_epochs=0, schedule="constant", vector_lr_scale=4)
+    lr, *_ = SegmentTable(layer, settings, [Rule(layer, lr_scale=0.5)]).rates(Clock(0, 6, 256, 256, recipe_epochs=6))
+    assert lr.tolist() == [0.5, 2]
+
+
 def test_rules_combine():
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
     rules = [

@@ -10,9 +10,13 @@ from untaught.core import Backbones, UserError, View
 from untaught.core.assembly.fast_schedule import Fast, shrunk
 from untaught.core.backbones.backbone import BackboneSettings
 from untaught.core.base.world import World
-from untaught.launch import pretrain
+from untaught.core.contract.registry import load_method
+from untaught.core.hardware.machine import Hardware
+from untaught.launch import methods, pretrain
 from untaught.launch.commands.check_method.checks import caching, trace
+from untaught.launch.settings.defaults import new_run_defaults
 from untaught.launch.settings.overrides import merge
+from untaught.launch.settings.training_data import find_training_data
 
 FAST = {"fast.sizes": [0.5, 0.75, 1], "fast.tokens": [0.5, 1], "image_size": 48, "max_steps": 6}
 SAME_CROPS = {"fast.draws": 1, "fast.area": 1}
@@ -39,7 +43,7 @@ def test_smaller_views_are_more_and_closer_but_never_have_more_pixels(images, tm
     loop = trainer(images, tmp_path, **FAST, **{"fast.draws": 9, "fast.area": 0.5, "views.crop": [0.4, 0.6]})
     batches = [batch for (batch,) in loop.batches()][::2]
     assert [(len(batch.views), batch.views[0].shape[-1]) for batch in batches] == [(8, 24), (2, 36), (2, 48)]
-    assert [batch.boxes[..., 2:].prod(-1).mean() for batch in batches] == pytest.approx([0.25, 0.25, 0.5], abs=0.03)
+    assert [batch.boxes[..., 2:].prod(-1).mean() for batch in batches] == pytest.approx([0.25, 0.375, 0.5], abs=0.03)
 
 
 def test_more_draws_need_a_method_that_takes_them(images, tmp_path):
@@ -103,6 +107,44 @@ def test_a_size_that_the_backbone_refuses_is_found_before_the_run(images, tmp_pa
 def test_a_hybrid_vit_keeps_its_tokens(images, tmp_path):
     hybrid = {"name": "vit_tiny_r_s16_p8_224", "depth": 1, "small_stem": False}
     assert trainer(images, tmp_path, backbone=hybrid, fast=True, image_size=64).method.backbone.kept_tokens is None
+
+
+def chosen(data, **asked):
+    """The defaults of a new run with `--fast`."""
+    return new_run_defaults(merge({"data": str(data), "fast": True, "device": "cpu"}, asked), find_training_data)[0]
+
+
+def test_a_longer_run_gets_a_larger_network_and_batch(images):
+    runs = [chosen(images, max_steps=examples // 256, image_size=32) for examples in (10**4, 2 * 10**5, 10**6, 10**7)]
+    networks = [run["backbone"].get("widths", run["backbone"]["name"]) for run in runs]
+    assert networks == [[64, 128, 256], [96, 192, 384], [128, 256, 512], "resnet18"]
+    assert [chosen(images, epochs=epochs)["batch_size"] for epochs in (1, 160)] == [32, 64]
+
+
+def test_a_time_buys_more_on_more_cores(images, monkeypatch):
+    widths = []
+    for cores in (2, 32):
+        machine = Hardware(gpus=0, gpu_memory=0, gpu_bf16=False, cores=cores, host_memory=2**34, cpu_bf16=True)
+        monkeypatch.setattr(Hardware, "detect", lambda machine=machine: machine)
+        widths.append(chosen(images, time="2m", image_size=32)["backbone"]["widths"][0])
+    assert widths == [64, 128]
+
+
+@pytest.mark.parametrize(("steps", "lr", "decay"), [(100, 0.008, 0.4), (2000, 0.008, 0.4), (16_000, 0.004, 0.2)])
+def test_a_long_run_is_calmer(images, steps, lr, decay):
+    optimizer = chosen(images, max_steps=steps)["optimizer"]
+    assert (optimizer["name"], optimizer["lr"], optimizer["weight_decay"]) == ("muon", lr, decay)
+
+
+def test_what_the_user_gives_wins_over_the_recipe(images):
+    run = chosen(images, backbone="resnet34", optimizer="sgd", epochs=1)
+    assert "widths" not in run["backbone"]
+    assert (run["optimizer"]["lr"], run["optimizer"]["vector_lr_scale"]) == (0.03, 1)
+
+
+def test_only_the_methods_that_it_was_measured_for_change_their_optimizer():
+    built_in = [method["name"] for method in methods() if method["package"] == "untaught"]
+    assert {name for name in built_in if load_method(name).recipe.fast} == {"simclr", "byol", "dino", "mae"}
 
 
 def test_a_method_may_have_a_setting_of_that_name():

@@ -97,6 +97,7 @@ def test_a_setting_that_the_verb_takes_is_read(verbs, verb, monkeypatch):
     [
         ({"optimizer.betas": [0.9, 0.95]}, "adamw"),
         ({"optimizer.drop_factor": 0.5}, "schedule=steps"),
+        ({"optimizer.hold": 0.5}, "schedule=linear"),
         ({"optimizer.clip_each_tensor": True}, "clip_norm"),
         ({"val_every": 5}, "--val"),
         ({"frozen_cache": "1GB"}, "frozen work"),
