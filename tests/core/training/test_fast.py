@@ -111,7 +111,8 @@ def test_a_hybrid_vit_keeps_its_tokens(images, tmp_path):
 
 def chosen(data, **asked):
     """The defaults of a new run with `--fast`."""
-    return new_run_defaults(merge({"data": str(data), "fast": True, "device": "cpu"}, asked), find_training_data)[0]
+    asked = merge({"data": str(data), "fast": True, "device": "cpu"}, asked)
+    return new_run_defaults(asked, lambda draft: find_training_data(draft, None, None))[0]
 
 
 def test_a_longer_run_gets_a_larger_network_and_batch(images):
