@@ -175,10 +175,14 @@ def describe_fast(config: RunConfig, shortcuts: list[str]) -> str:
             parts[-1] += f", with up to {fast.draws} times as many small views"
     if not shortcuts:
         parts.append("no views to shrink or tokens to drop")
+    recipe = load_method(config.method.name).recipe.fast
+    optimizer = recipe.get("optimizer", {}).get("name", config.optimizer.name)
     if config.init:
         parts.append("pretrained weights keep their own recipe")
-    elif not load_method(config.method.name).recipe.fast:
+    elif not recipe:
         parts.append(f"{config.method.name} keeps its own recipe, since no faster one is known")
+    elif optimizer != config.optimizer.name:
+        parts.append(f"the optimizer stays {config.optimizer.name}, where a new run left to itself takes {optimizer}")
     return f"fast      {'; '.join(parts)}"
 
 

@@ -75,8 +75,9 @@ def run_planning(asked: dict[str, Any], machines: Machines, measure: bool) -> di
             asked = {**asked, "data": data}
             repeated = torch.arange(machines.images or _IMAGENET_IMAGES) % _IMAGES_TO_PLAN
             index = open_index(data).select(repeated)
-        config, index, dry_run = resolve(RunFolder(scratch / "run"), {"workers": machines.gpus, **asked}, index)
-        fitted = fit_to_hardware(config.but(device="cuda"), dry_run, _as_hardware(machines))
+        on_gpus = {"workers": machines.gpus, **asked, "device": "cuda"}
+        config, index, dry_run = resolve(RunFolder(scratch / "run"), on_gpus, index)
+        fitted = fit_to_hardware(config, dry_run, _as_hardware(machines))
         config = fitted.config
         clock = config.clock(dry_run.epoch_size)
         timing = {}

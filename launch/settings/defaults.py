@@ -30,7 +30,7 @@ from untaught.data_pipeline.index.index import Index
 from untaught.data_pipeline.sources.vectors import measure_vectors
 from untaught.data_pipeline.survey.statistics import Survey, survey
 from untaught.data_pipeline.views.view import SMALL_IMAGE_SIZE
-from untaught.launch.settings.fast_sizes import Budget
+from untaught.launch.settings.fast_sizes import QUICK_SHAPE, Budget
 from untaught.launch.settings.overrides import normalise
 from untaught.launch.settings.training_data import FindData
 
@@ -195,28 +195,37 @@ def _small_image_recipe(recipe: Recipe) -> Layer:
 
 def _fast_recipe(run: _NewRun) -> Layer:
     """It is for random weights, and for a new choice: a run's config.yaml has made all of its own."""
-    if not run.draft.fast or run.draft.init or "format_version" in run.asked:
+    has_weights = run.draft.init or passed_instance(run.draft.backbone.name) is not None
+    if not run.draft.fast or has_weights or "format_version" in run.asked:
         return {}
     recipe = normalise(run.method.recipe.fast)
     if not run.method.any_count:  # It may have inherited the recipe from a method that takes more views.
         recipe.get("fast", {}).pop("draws", None)
+    # A rate that names no optimizer is meant for the paper's, and could be a hundred times too high for another.
+    asked = run.asked.get("optimizer")
+    if asked and asked.get("name") != recipe.get("optimizer", {}).get("name"):
+        recipe.pop("optimizer", None)
     return recipe
 
 
 def _sized_to_the_run(fast: Layer, run: _NewRun, defaults: Layer, image_size: int) -> Layer:
     """The fast recipe, with the backbone, the batch and the rate that suit the run's length."""
-    budget = Budget(run.draft, len(run.index), image_size)
+    unasked = {key: defaults[key] for key in ("epochs", "batch_size") if key not in run.asked}
+    budget = Budget(run.draft.but(**unasked), len(run.index), image_size)
+
     asked = run.asked.get("backbone", {})
     backbone = fast.get("backbone", {})
-    if asked or budget.affords(defaults["backbone"]):
+    is_for_another = asked.keys() - set(QUICK_SHAPE) if asked else budget.affords(defaults["backbone"])
+    if is_for_another:
         backbone = {}
-    if (asked or backbone).get("name") == QUICK and not {"widths", "depths"} & asked.keys():
+    if (backbone | asked).get("name") == QUICK:
         backbone = budget.quick_network() | {"small_stem": False} | backbone
+    if "optimizer" not in fast:  # The paper's optimizer keeps the batch that it was tuned for.
+        return {"batch_size": defaults["batch_size"]} | fast | {"backbone": backbone}
 
     in_use = deep_merge(defaults["backbone"], backbone, asked)
     batch_size = run.draft.batch_size if "batch_size" in run.asked else budget.batch_size(in_use)
-    optimizer = fast.get("optimizer", {})
-    optimizer = optimizer | budget.calmed(optimizer, in_use, min(batch_size, len(run.index)))
+    optimizer = fast["optimizer"] | budget.calmed(fast["optimizer"], in_use, min(batch_size, len(run.index)))
     return fast | {"backbone": backbone, "batch_size": batch_size, "optimizer": optimizer}
 
 

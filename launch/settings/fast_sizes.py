@@ -25,6 +25,7 @@ class _Size(NamedTuple):
     least_examples: float  # from which on it beats the size below, which would see more in the same time
 
 
+QUICK_SHAPE = ("widths", "depths", "stem_stride")  # the arguments of `convnet_quick` that are chosen here
 _SIZES = (
     _Size((64, 128, 256), (0, 1, 0), least_examples=0),
     _Size((96, 192, 384), (0, 1, 0), least_examples=1.5e5),
@@ -76,7 +77,8 @@ class Budget:
         wanted = 2 ** round(math.log2(math.sqrt(max(self._examples(backbone), 1)) / 2))
         smallest = _SMALLEST_GPU_BATCH if self._is_timed_on_gpus else _SMALLEST_BATCH
         largest = _LARGEST_BATCH if self._image_size <= SMALL_IMAGE_SIZE else draft.batch_size
-        return int(min(max(wanted, smallest), largest))
+        unit = math.lcm(draft.workers * draft.micro_batch if draft.micro_batch else 1, draft.norm_batch or 1)
+        return unit * math.ceil(min(max(wanted, smallest), largest) / unit)
 
     def calmed(self, optimizer: Mapping[str, Any], backbone: Mapping[str, Any], batch_size: int) -> dict[str, float]:
         """A fast recipe's rate and decay, which are for short runs. Both fall with the cube root of a long run's steps.
@@ -102,7 +104,7 @@ class Budget:
     def _forward_flops(self, backbone: Mapping[str, Any]) -> int:
         with torch.device("meta"):
             network = Backbones(BackboneSettings.parse(backbone, "backbone."), self._image_size)().eval()
-            side = network.fit(self._image_size)
+            side = network.patch_size * math.ceil(self._image_size / network.patch_size)
             with FlopCounterMode(display=False) as counter:
                 network(torch.empty(1, 3, side, side))
         return counter.get_total_flops()

@@ -6,6 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from untaught.core.backbones.timm_additions import QUICK
 from untaught.core.base.plugin_loading import canonical_name
 from untaught.core.contract.registry import load_method
 from untaught.core.formats.encoder_file import NO_WEIGHTS, canonical_source
@@ -15,6 +16,7 @@ from untaught.launch.commands.compare.existing import short_name
 from untaught.launch.commands.compare.settings import Comparison
 from untaught.launch.commands.compare.trial import Trial
 from untaught.launch.settings.defaults import default_method
+from untaught.launch.settings.fast_sizes import QUICK_SHAPE
 from untaught.launch.settings.overrides import merge
 from untaught.launch.settings.resolve import resolve
 from untaught.launch.settings.training_data import learns_from_labels
@@ -24,8 +26,8 @@ Variants = dict[str, dict[str, Any]]  # The settings in which each differs from 
 
 _MOST_TRIALS = 10_000
 _UNTRAINED = "untrained"
-# With `format_version`, the backbone's settings count as complete.
-_CHANGED_FOR_INIT_IN_0_5 = (
+# The settings whose defaults depend on the release or the machine. With `format_version`, they count as complete.
+_FROM_AN_EARLIER_SEED = (
     "format_version",
     "method",
     "backbone",
@@ -34,18 +36,21 @@ _CHANGED_FOR_INIT_IN_0_5 = (
     "centre",
     "squash",
     "interpolation",
+    "fast",
+    "batch_size",
 )
 
 
 def plan_trials(comparison: Comparison, shared: dict[str, Any], folder: Path) -> list[Trial]:
     """A trial for each variant and seed. `shared` holds the settings that the user gave for all of them."""
     shared = dict(shared)
-    earlier = _earlier_pretrained_trials(folder)
+    stored = _stored_trials(folder)
+    earlier = [config for config in stored.values() if config.get("init") and predates_0_5(config)]
     if earlier and shared.get("init") and not {"backbone", "image_size"} & set(comparison.sweep):
-        shared = {"image_size": next(iter(earlier.values()))["image_size"], **shared}
+        shared = {"image_size": earlier[0]["image_size"], **shared}
     init = None if earlier else shared.get("init")  # `--init` did not choose the method then.
     variants = _variants(comparison, method_settings=shared.pop("method", {}), init=init)
-    shared = merge(_common_network(shared, variants, folder), shared)
+    shared = merge(_common_network(merge(shared, {"time": comparison.time}), variants, folder, stored), shared)
     if comparison.baselines:
         variants = _with_baselines(variants, comparison)
 
@@ -65,9 +70,10 @@ def plan_trials(comparison: Comparison, shared: dict[str, Any], folder: Path) ->
         for seed in range(first_seed, first_seed + seeds):
             asked = {key: value for key, value in (settings | {"seed": seed}).items() if value is not None}
             run = RunFolder(folder / "trials" / re.sub(r"[^\w.=+-]+", "_", f"{folder_name}-seed{seed}"))
-            sibling = earlier.get(run.path.name.rpartition("-seed")[0])
+            sibling = stored.get(run.path.name.rpartition("-seed")[0])
             if sibling and not run.config.exists():  # The seeds of one variant must train alike.
-                asked = merge({key: sibling[key] for key in _CHANGED_FOR_INIT_IN_0_5}, asked)
+                chosen = {key: value for key, value in upgraded(sibling).items() if key in _FROM_AN_EARLIER_SEED}
+                asked = merge(chosen, asked)
             # A new trial can have no mistake that the first seed lacks, but one that exists may hold other settings.
             if seed == first_seed or run.config.exists():
                 config = resolve(run, merge(asked)).config
@@ -75,14 +81,14 @@ def plan_trials(comparison: Comparison, shared: dict[str, Any], folder: Path) ->
     return trials
 
 
-def _earlier_pretrained_trials(folder: Path) -> Variants:
-    """The upgraded config of each variant that 0.4.0 ran with `--init`, whose defaults have changed since."""
-    earlier = {}
+def _stored_trials(folder: Path) -> Variants:
+    """A stored config of each variant that has `--init` or `--fast`, whose defaults may be others by now."""
+    trials = {}
     for file in sorted((folder / "trials").glob("[!.]*/config.yaml")):
         stored = RunFolder(file.parent).read_config()
-        if stored and stored.get("init") and predates_0_5(stored):
-            earlier[file.parent.name.rpartition("-seed")[0]] = upgraded(stored)
-    return earlier
+        if stored and (stored.get("init") or stored.get("fast")):
+            trials[file.parent.name.rpartition("-seed")[0]] = stored
+    return trials
 
 
 def _variants(comparison: Comparison, method_settings: dict[str, Any], init: str | None) -> Variants:
@@ -114,7 +120,7 @@ def _settings_of_method(method: str, given: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _common_network(shared: dict[str, Any], variants: Variants, folder: Path) -> dict[str, Any]:
+def _common_network(shared: dict[str, Any], variants: Variants, folder: Path, stored: Variants) -> dict[str, Any]:
     """The image size, and a backbone or weights that suit every method, since each recipe would choose its own."""
     no_run = RunFolder(folder / ".nowhere")
     configs = [resolve(no_run, merge(shared, variant))[0] for variant in variants.values()]
@@ -123,10 +129,16 @@ def _common_network(shared: dict[str, Any], variants: Variants, folder: Path) ->
     pretrained = [config for config in configs if config.init]
     if pretrained and "init" not in shared and not any("init" in variant for variant in variants.values()):
         return {"init": pretrained[0].init, "image_size": pretrained[0].image_size}
-    backbones = [config.backbone.name for config in configs]
-    # Some methods need a ViT, and every method can use one.
-    vits = [name for name in backbones if name.startswith("vit")]
-    return {"backbone": (vits or backbones)[0], "image_size": configs[0].image_size}
+    backbones = [config.backbone.model_dump() for config in configs]
+    if "backbone" not in shared:
+        backbones = [config["backbone"] for config in stored.values() if config.get("fast")] or backbones
+    # Some methods need a ViT, and every method can use one. `convnet_quick` serves only if all would choose it.
+    vits = [backbone for backbone in backbones if backbone["name"].startswith("vit")]
+    usual = [backbone for backbone in backbones if backbone["name"] != QUICK]
+    chosen = (vits or usual or backbones)[0]
+    shape = QUICK_SHAPE if chosen["name"] == QUICK else ()
+    backbone = {key: value for key, value in chosen.items() if key in ("name", *shape)}
+    return {"backbone": backbone, "image_size": configs[0].image_size}
 
 
 def _with_baselines(variants: Variants, comparison: Comparison) -> Variants:

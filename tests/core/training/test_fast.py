@@ -11,11 +11,15 @@ from untaught.core.assembly.fast_schedule import Fast, shrunk
 from untaught.core.backbones.backbone import BackboneSettings
 from untaught.core.base.world import World
 from untaught.core.contract.registry import load_method
+from untaught.core.formats.run_folder import RunFolder
 from untaught.core.hardware.machine import Hardware
 from untaught.launch import methods, pretrain
 from untaught.launch.commands.check_method.checks import caching, trace
+from untaught.launch.commands.compare.planning import plan_trials
+from untaught.launch.commands.compare.settings import Comparison
 from untaught.launch.settings.defaults import new_run_defaults
 from untaught.launch.settings.overrides import merge
+from untaught.launch.settings.resolve import resolve
 from untaught.launch.settings.training_data import find_training_data
 
 FAST = {"fast.sizes": [0.5, 0.75, 1], "fast.tokens": [0.5, 1], "image_size": 48, "max_steps": 6}
@@ -141,6 +145,41 @@ def test_what_the_user_gives_wins_over_the_recipe(images):
     run = chosen(images, backbone="resnet34", optimizer="sgd", epochs=1)
     assert "widths" not in run["backbone"]
     assert (run["optimizer"]["lr"], run["optimizer"]["vector_lr_scale"]) == (0.03, 1)
+
+
+@pytest.mark.parametrize("given", [{"optimizer.lr": 2}, {"optimizer": "lars"}, {"optimizer.trust": 0.01}])
+def test_settings_for_the_papers_optimizer_keep_it_and_its_batch(images, given):
+    fast, plain = (chosen(images, epochs=1, fast=fast, **given) for fast in (True, False))
+    assert (fast["optimizer"], fast["batch_size"]) == (plain["optimizer"], plain["batch_size"])
+    assert chosen(images, epochs=1, optimizer={"name": "muon", "lr": 0.002})["optimizer"]["hold"] == 0.5
+
+
+def test_an_instance_is_taken_to_be_pretrained(images, tmp_path):
+    pretrain(images, out=tmp_path, backbone=torch.nn.Conv2d(3, 8, 3), fast=True, max_steps=0, set="tracking=none")
+    assert RunFolder(tmp_path).read_config()["optimizer"]["name"] == "lars"
+
+
+@pytest.mark.parametrize("layout", [{"micro_batch": 64}, {"norm_batch": 64}, {"micro_batch": 16, "workers": 4}])
+def test_the_batch_suits_the_users_layout(images, layout):
+    assert chosen(images, epochs=1, **layout)["batch_size"] == 64
+
+
+def test_the_users_shape_goes_to_the_quick_network_and_any_other_argument_to_the_usual_one(images):
+    shaped = chosen(images, backbone={"widths": [8, 8, 8]}, image_size=96)["backbone"]
+    assert (shaped["name"], shaped["stem_stride"]) == ("convnet_quick", 4)
+    assert chosen(images, backbone={"drop_path_rate": 0.1})["backbone"]["name"] == "resnet18"
+
+
+def test_a_vit_is_costed_at_a_size_that_it_takes(images):
+    assert chosen(images, method="mae", time="5m", image_size=30)["image_size"] == 30
+
+
+@pytest.mark.parametrize(("names", "network"), [(["simclr"], [96, 192, 384]), (["simclr", "barlow-twins"], "resnet18")])
+def test_every_trial_of_a_comparison_has_one_network(images, tmp_path, names, network):
+    shared = merge({"data": str(images), "fast": True, "epochs": 2000})
+    trials = plan_trials(Comparison(methods=names, train=str(images)), shared, tmp_path)
+    backbones = [resolve(RunFolder(trial.folder), merge(trial.asked)).config.backbone for trial in trials]
+    assert [getattr(backbone, "widths", backbone.name) for backbone in backbones] == [network] * (len(names) + 2)
 
 
 def test_only_the_methods_that_it_was_measured_for_change_their_optimizer():

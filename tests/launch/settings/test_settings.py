@@ -44,7 +44,7 @@ def plan(data, tmp_path, hardware=LAPTOP, **asked):
         ({"epoch": 1}, "Unknown setting epoch. Did you mean epochs"),
         ({"views.blurr": 0}, "Unknown setting views.blurr"),
         ({"views": 0}, "group of settings"),
-        ({"views.count": 2}, "cannot run on convnet_tiny with views of 2 × 16 px"),
+        ({"method": "byol", "views.count": 2}, "cannot run on convnet_tiny with views of 2 × 16 px"),
         ({"method.temperature": 0}, "method.temperature=0.*greater than 0"),
         ({"optimizer.lr": float("nan")}, "finite"),
         ({"precision": "fp8"}, "'auto', 'bf16', 'fp16' or 'fp32'"),

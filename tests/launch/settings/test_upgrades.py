@@ -68,6 +68,18 @@ def test_a_comparison_keeps_its_method_and_size_and_a_new_seed_trains_like_the_o
         assert getattr(new, key) == getattr(saved, key)
 
 
+def test_a_fast_comparison_of_0_5_0_keeps_its_network_and_a_new_seed_its_recipe(images, tmp_path):
+    shared = {"data": str(images), "fast": {}, "max_steps": 3}
+    old = RunFolder(tmp_path / "trials/simclr-seed0")
+    old.path.mkdir(parents=True)
+    stored = resolve(old, shared | {"fast": False, "epochs": None}).config.model_dump(mode="json")
+    old.config.write_text(yaml.safe_dump(stored | {"fast": {"sizes": [0.5, 1], "tokens": [1]}}))
+    saved = read_saved_config(old)
+    _, second = plan_trials(Comparison(seeds=2, baselines=False), shared, tmp_path)
+    new = resolve(RunFolder(second.folder), second.asked).config
+    assert new.backbone.name == "resnet18" and new.but(seed=0) == saved
+
+
 def test_fine_tuning_a_stock_model_keeps_the_description_that_it_started_with(config):
     method = {"name": "evaluate:finetune", "encoder": json.dumps({"arguments": {}})}
     saved = config.but(init="vit_small_patch16_dinov3", method=method)
