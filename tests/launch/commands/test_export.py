@@ -184,8 +184,7 @@ def test_the_printed_lines_go_from_a_file_to_the_answer_of_embed(exports, answer
         np.testing.assert_allclose(theirs("confidence"), confidence, atol=2e-3)
         assert result["classes"] == CLASSES
     else:
-        values = model.head(features)[:, 0]
-        np.testing.assert_allclose(theirs("value"), values, atol=0.01 * values.std().item())
+        np.testing.assert_allclose(theirs("value"), model.head(features)[:, 0], atol=2e-3, rtol=2e-3)
         assert (result["target"], result["classes"]) == ("age", [])
 
 
