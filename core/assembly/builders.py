@@ -44,10 +44,17 @@ def describe_data(config: RunConfig, index: Index) -> Data:
         labels=index.labels,
         batch_size=config.batch_size,
         normalisation=config.normalisation,
-        blocks=Blocks.of(index) if config.shuffle == "blocks" else None,
+        blocks=_blocks(config, index),
         locations=index.locations,
         relations=index.relations,
     )
+
+
+def _blocks(config: RunConfig, index: Index) -> Blocks | None:
+    if config.shuffle == "full":
+        return None
+    blocks = Blocks.of(index)
+    return blocks.in_shares(index, config.batch_size) if config.shuffle == "shares" else blocks
 
 
 def build_method(config: RunConfig, data: Data, init: bool = False) -> Method:

@@ -188,8 +188,8 @@ class RunConfig(Layout):
     data: str | list[str]
     """The sources of the training data: folders, manifests, shards, patterns or URLs."""
 
-    shuffle: Literal["full", "blocks"] = "full"
-    """Whether an epoch is any permutation, or keeps neighbours together for storage that is read in blocks."""
+    shuffle: Literal["full", "blocks", "shares"] = "full"
+    """Whether an epoch is any permutation, or keeps blocks together, or also gives each machine its own blocks."""
 
     channels: PositiveInt = 3
     """The channels of an image as the network sees it, or the length of a feature vector."""

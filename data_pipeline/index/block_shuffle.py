@@ -3,7 +3,7 @@
 Shapes: N items, K blocks.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,14 +18,19 @@ _WINDOW_BLOCKS = (16, 1024)  # The fewest and the most.
 _PREFERRED_WINDOW_BLOCKS = 256
 _BLOCK_BYTES = (2**18, 2**22)  # The fewest and the most.
 _IMAGES_PER_BLOCK = 16  # What makes a request worth its cost. Loose files beside shards are grouped by as many.
+_WINDOW_BLOCKS_FOR_SHARES = 64  # The fewest, since a worker sees only its own part of the window.
+_BLOCKS_PER_SHARE = 4  # in the window
+_FEWEST_SHARES = 8
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """A partition of an index into consecutive blocks: byte ranges of tar shards, or row groups of Parquet files."""
+    """A partition of an index into consecutive blocks: ranges of tar shards, Parquet row groups, or pieces."""
 
     starts: Tensor  # [K + 1] The index position at which each block starts, and the end.
     window: int  # The number of blocks that are in use at a time.
+    shares: int = 1  # A power of two: the parts of the data that each feed their own slots of a batch.
+    batch_size: int | None = None  # None for an order without shares.
 
     @staticmethod
     def of(index: Index) -> "Blocks":
@@ -39,6 +44,8 @@ class Blocks:
         span_of_kind = {"tar": _block_bytes(total_bytes, len(index), window_bytes), "parquet": 2**ROW_BITS}
         spans = torch.tensor([span_of_kind.get(container.kind, 0) for container in index.containers])[containers]
         block_in_container = torch.where(spans > 0, offsets // spans.clamp(min=1), positions // _IMAGES_PER_BLOCK)
+        holds_pieces = (spans == 0) & (lengths > 0)  # Their offsets are their blocks' numbers.
+        block_in_container = torch.where(holds_pieces, -offsets, block_in_container)
         is_boundary = (containers.diff() != 0) | (block_in_container.diff() != 0)  # [N - 1]
         boundaries = is_boundary.nonzero()[:, 0] + 1  # [K - 1]
 
@@ -46,6 +53,15 @@ class Blocks:
         window = _clamp(round(count * window_bytes / total_bytes), _WINDOW_BLOCKS)
         starts = torch.cat([torch.tensor([0]), boundaries, torch.tensor([len(index)])])
         return Blocks(starts, min(window, count))
+
+    def in_shares(self, index: Index, batch_size: int) -> "Blocks":
+        """The same blocks, for an order in which each machine reads its own part of them."""
+        count = len(self.starts) - 1
+        block_bytes = int(index.places_of(torch.arange(len(index)))[:, 2].sum()) // count + 1
+        window = max(self.window, min(_WINDOW_BLOCKS_FOR_SHARES, _MOST_WINDOW_BYTES // block_bytes, count))
+        most_shares = min(max(window // _BLOCKS_PER_SHARE, min(window, _FEWEST_SHARES)), batch_size)
+        shares = 2 ** (most_shares.bit_length() - 1)
+        return replace(self, window=window - window % shares, shares=shares, batch_size=batch_size)
 
     def containing(self, positions: Tensor) -> Tensor:
         """The number of the block that holds each index position."""
@@ -61,7 +77,33 @@ class Blocks:
         positions = torch.arange(int(self.starts[-1]))
         blocks = self.containing(positions)  # [N]
         times = entry[blocks] + duration[blocks] * uniform(derive(seed, "rows", epoch, positions))
-        return (times % 1).argsort(stable=True)
+        order = (times % 1).argsort(stable=True)
+        return self._dealt_to_slots(order, blocks, epoch) if self.batch_size else order
+
+    def _dealt_to_slots(self, order: Tensor, blocks: Tensor, epoch: int) -> Tensor:
+        """Moves the items a little, so that each run of a batch's slots always takes the same share of the data.
+
+        Workers take consecutive slots. So on any layout a machine needs only the shares of its own slots, as with
+        the canonical nodes of MosaicML's Streaming.
+        """
+        assert self.batch_size
+        items = len(order)
+        slots = (epoch * items + torch.arange(items)) % self.batch_size  # The epochs are laid end to end.
+        share_of_place = slots * self.shares // self.batch_size  # [N]
+
+        # The strata are dealt in bit-reversed order, so that neighbouring shares together span the data evenly too.
+        strata = blocks * self.window // (len(self.starts) - 1)  # [N]
+        bits = self.shares.bit_length() - 1
+        reversed_numbers = torch.tensor([int(f"{number:0{bits}b}"[::-1], 2) for number in range(self.shares)])
+        by_share = reversed_numbers[strata % self.shares].argsort(stable=True)
+        # Each share must have exactly as many items as places, so a few items go to the next share.
+        sorted_shares, places_by_share = share_of_place.sort(stable=True)
+        share_of_item = torch.empty_like(order)
+        share_of_item[by_share] = sorted_shares
+
+        dealt = torch.empty_like(order)
+        dealt[places_by_share] = order[share_of_item[order].argsort(stable=True)]
+        return dealt
 
     def _times_in_window(self, seed: int, epoch: int) -> tuple[Tensor, Tensor]:
         """When each block enters the window and how long it stays, where the epoch lasts from 0 to 1."""
