@@ -12,6 +12,7 @@ from .launch import UserError as UserError
 from .launch import WorkerError as WorkerError
 from .launch import check_method as check_method
 from .launch import compare as compare
+from .launch import curate as curate
 from .launch import doctor as doctor
 from .launch import embed as embed
 from .launch import evaluate as evaluate

@@ -6,7 +6,7 @@
 from untaught.data_pipeline.base.errors import UserError
 from untaught.launch.base.errors import CheckFailed, RunStopped, WorkerError
 from untaught.launch.verbs.comparison import compare
-from untaught.launch.verbs.data import inspect, pack, preview
+from untaught.launch.verbs.data import curate, inspect, pack, preview
 from untaught.launch.verbs.encoders import embed, search
 from untaught.launch.verbs.evaluation import evaluate
 from untaught.launch.verbs.exporting import export
@@ -24,6 +24,7 @@ __all__ = [
     "WorkerError",
     "check_method",
     "compare",
+    "curate",
     "doctor",
     "embed",
     "evaluate",

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from untaught.data_pipeline.cutting.names import Piece, split_fragment
+from untaught.data_pipeline.decoding.reader import open_picture, stored_pixels
 from untaught.data_pipeline.index.index import NO_LABEL
 from untaught.data_pipeline.sources.discovery import open_index
 from untaught.data_pipeline.sources.fetcher import Fetcher
@@ -99,3 +101,12 @@ def write_tar(file, members):
             header.size = len(data)
             archive.addfile(header, io.BytesIO(data))
     return file
+
+
+def pieces_in(data):
+    """Each item's pixels, by its `Piece`. The data is one file, or a folder with one."""
+    index = open_index(data)
+    with closing(Fetcher(index)) as fetcher:
+        contents = fetcher.read(torch.arange(len(index)))
+    pieces = [Piece.parse(split_fragment(name)[1]) for name in index.names()]
+    return {piece: stored_pixels(open_picture(content)) for piece, content in zip(pieces, contents, strict=True)}

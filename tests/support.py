@@ -96,7 +96,7 @@ def run(command, **options):
 
 
 def contents(run, step):
-    checkpoint = open_checkpoint(RunFolder(run), step)
+    checkpoint = open_checkpoint(RunFolder(Path(run)), step)
     return {name: checkpoint.read(name) for name in checkpoint.shapes}
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from untaught.core.assembly.encoder import Encoder
+from untaught.core.curation.sketches import with_sketches
 from untaught.core.evaluation.fused_convnet import fuse_convnet
 from untaught.core.hardware.precision import autocast
 from untaught.core.kernels.cpu_layers import reroute_for_cpu
@@ -65,12 +66,14 @@ def stream_outputs(
     device: torch.device,
     precision: str,
     report: Callable[[int, str], None],
+    sketches: bool = False,
 ) -> Iterator[tuple[Tensor, Any]]:
     """Yields, a batch at a time, index positions and the network's outputs for their images.
 
     `rows` are the index positions to go through. An image that cannot be read is left out, and `report` gets its
     position and the reason. An output that is one tensor comes in fp32, on the CPU. Whenever the GPU runs out of
-    memory, the batch size is halved. On a CPU, a ConvNet is fused for all but a small data set.
+    memory, the batch size is halved. On a CPU, a ConvNet is fused for all but a small data set. With `sketches`, the
+    features have the further columns of `with_sketches`.
     """
     threads = torch.get_num_threads()
     if device.type != "cpu":
@@ -91,7 +94,7 @@ def stream_outputs(
             with (
                 _on_one_core() if fused else nullcontext(),
                 closing(loader.load_in_order(remaining, batch_size)) as batches,
-                closing(_each_outputs(encoder, fused, batches, precision, threads)) as results,
+                closing(_each_outputs(encoder, fused, batches, precision, threads, sketches)) as results,
             ):
                 for positions in remaining.split(batch_size):
                     readable, outputs = next(results)
@@ -151,25 +154,31 @@ def _fused_if_faithful(encoder: Encoder, loader: Loader, precision: str) -> nn.M
 
 
 def _each_outputs(
-    encoder: Encoder, fused: nn.Module | None, batches: Iterator[Batch], precision: str, threads: int
+    encoder: Encoder, fused: nn.Module | None, batches: Iterator[Batch], precision: str, threads: int, sketches: bool
 ) -> Generator[tuple[Tensor, Any], None, None]:
     """`_outputs` for each batch. A fused network takes one batch on each core, so that no core waits for another."""
     if fused is None:
-        yield from map(partial(_outputs, encoder, encoder.network, precision), batches)
+        yield from map(partial(_outputs, encoder, encoder.network, precision, sketches=sketches), batches)
     else:
-        yield from run_ahead(partial(_outputs, encoder, fused, precision), batches, threads + 1, threads)
+        yield from run_ahead(
+            partial(_outputs, encoder, fused, precision, sketches=sketches), batches, threads + 1, threads
+        )
 
 
 @torch.no_grad()
-def _outputs(encoder: Encoder, network: nn.Module, precision: str, batch: Batch) -> tuple[Tensor, Any]:
+def _outputs(
+    encoder: Encoder, network: nn.Module, precision: str, batch: Batch, sketches: bool = False
+) -> tuple[Tensor, Any]:
     """A mask [b] of the examples that could be read, and the outputs for those."""
     readable = batch.intact.cpu()
     if not readable.any():
         return readable, None
     (images,) = batch.views
+    if not readable.all():
+        images = images[readable]
     try:
         with autocast(images.device, precision):
-            outputs = network(images if readable.all() else images[readable])
+            outputs = network(images)
     except (AssertionError, RuntimeError, ValueError) as error:  # Layers raise these for a size that they cannot take.
         if encoder.view.pixels == encoder.trained_size or is_out_of_memory(error):
             raise
@@ -179,6 +188,10 @@ def _outputs(encoder: Encoder, network: nn.Module, precision: str, batch: Batch)
         ) from None
     if isinstance(outputs, Tensor):  # A detector gives a list.
         outputs = outputs.float().cpu()
+    if sketches:
+        levels = encoder.normalisation
+        mean, std = (images.new_tensor(values)[:, None, None] for values in (levels.mean, levels.std))
+        outputs = with_sketches(outputs, images * std + mean)
     return readable, outputs
 
 

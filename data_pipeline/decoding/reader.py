@@ -20,6 +20,7 @@ from untaught.data_pipeline.decoding.normalisation import Normalisation
 from untaught.data_pipeline.decoding.orientation import UPRIGHT, upright
 from untaught.data_pipeline.decoding.pillow_files import open_image
 from untaught.data_pipeline.decoding.tiff import TIFF_SIGNATURES, Tiff
+from untaught.data_pipeline.storage.errors import StoreUnavailable
 
 MOST_PIXELS = 250_000_000  # with up to three channels; in proportion fewer with more
 MOST_CHANNELS = 512
@@ -69,7 +70,7 @@ def open_picture(content: Any) -> Picture:
         return _within_limits(Picture(jpeg.height, jpeg.width, content, format="JPEG"))
     if jpeg is not None and jpeg.is_ordinary:
         return Picture(jpeg.height, jpeg.width, content, ordinary=True, format="JPEG")
-    with _errors_as_bad_file():
+    with errors_as_bad_file():
         return _within_limits(_open_file(content))
 
 
@@ -82,7 +83,7 @@ def stored_pixels(picture: Picture, at_least: int | None = None, channels: int |
         channels: The run's, which say whether an alpha band is kept. Without them, the band's own values decide.
     """
     if picture.encoded:
-        with _errors_as_bad_file():
+        with errors_as_bad_file():
             return _decode_file(picture, at_least, channels)
     if picture.format == _ARRAY_WITH_ALPHA:
         return _without_transparency(picture.content, channels)
@@ -134,7 +135,7 @@ def reduced(picture: Picture, factor: int) -> Picture:
     One that Pillow refuses comes back as it was, so that the usual decoding finds and reports it.
     """
     try:
-        with _errors_as_bad_file():
+        with errors_as_bad_file():
             image = open_image(picture.content)
             image.draft(None, (picture.width // factor, picture.height // factor))
             pixels = np.array(image.convert("RGB"))
@@ -200,7 +201,7 @@ def _open_object(image: Any) -> Picture:
 
 def _pixels_of_object(image: Any) -> np.ndarray:
     if isinstance(image, Image.Image):
-        with _errors_as_bad_file():
+        with errors_as_bad_file():
             return _pillow_pixels(image)
     if isinstance(image, torch.Tensor) and image.ndim in (2, 3):
         channels_last = image.permute(1, 2, 0) if image.ndim == 3 else image
@@ -256,15 +257,17 @@ def _within_limits(picture: Picture) -> Picture:
 
 
 @contextmanager
-def _errors_as_bad_file() -> Iterator[None]:
-    """A lack of memory or of a library is not the file's fault, so those errors pass."""
+def errors_as_bad_file() -> Iterator[None]:
+    """A lack of memory or of a library, or a read that fails, is not the file's fault, so those errors pass."""
     try:
         yield
-    except (BadFile, MemoryError, ImportError):
+    except (BadFile, MemoryError, ImportError, UserError):
         raise
     except Image.UnidentifiedImageError:
         raise BadFile("it is not an image") from None
     except Image.DecompressionBombError:
         raise BadFile("it is past Pillow's limit of pixels for its format; save it as PNG or JPEG") from None
     except Exception as error:  # Decoders raise errors of every type for a damaged file.
+        if isinstance(error, StoreUnavailable) or (isinstance(error, OSError) and error.errno):
+            raise
         raise BadFile(str(error) or type(error).__name__) from None

@@ -15,7 +15,10 @@ TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # classic and BigTIF
 _WHITE_IS_ZERO = 0
 _BLACK_IS_ZERO = 1
 _RGB = 2
+PALETTE = 3
 _YCBCR = 6
+# A value of the tag Compression.
+_JPEG = 7
 # Values of the tag ExtraSamples.
 _UNSPECIFIED = 0
 _PREMULTIPLIED_ALPHA = 1
@@ -23,6 +26,10 @@ _PREMULTIPLIED_ALPHA = 1
 _PAGE_OF_DOCUMENT = 2
 
 _FEW_BANDS = 16  # as many as a multispectral sensor has
+
+
+class IsStack(BadFile):
+    """The file is many images, in depth or in time. `cutting` reads those."""
 
 
 class Tiff:
@@ -39,30 +46,25 @@ class Tiff:
         series: Any = tifffile.TiffFile(io.BytesIO(data)).series[0]
         page = series.keyframe
         self._page = page
-        # A document gives its first page, as an animation gives its first frame.
-        self._image = page if _is_document(series) else series
+        self._image = first_image(series)
 
         shape = self._image.shape
-        self._channel_axis = _channel_axis(shape, self._image.axes, page.bitspersample)
+        self._channel_axis = channel_axis(self._image)
         self.height, self.width = (side for axis, side in enumerate(shape) if axis != self._channel_axis)
         self.channels = 1 if self._channel_axis is None else shape[self._channel_axis]
 
-        holds_intensities = page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB)
-        self.is_deep = holds_intensities and not self._is_plain_grey_or_rgb()
-
-        # tifffile turns YCbCr into RGB only where it is compressed as JPEG.
-        is_jpeg = page.photometric == _YCBCR and page.compression == tifffile.COMPRESSION.JPEG
-        self.can_decode = self.is_deep or ((holds_intensities or is_jpeg) and page.bitspersample in (1, 8))
+        self.is_deep = holds_intensities(page) and not self._is_plain_grey_or_rgb()
+        is_direct = holds_intensities(page) or is_ycbcr_jpeg(page)
+        self.can_decode = self.is_deep or (is_direct and page.bitspersample in (1, 8))
 
     def decode(self, channels: int | None) -> np.ndarray:
         """Upright pixels [height, width, channels]. A run of 2 or 4 `channels` gets the last band whatever it is."""
         pixels = self._image.asarray(maxworkers=1)
         pixels = self._with_channels_last(pixels)
-        pixels = self._with_black_at_zero(pixels)
-        if pixels.dtype == bool:
-            pixels = pixels * np.uint8(255)
-        if channels not in MAY_HAVE_ALPHA:
-            pixels = self._without_alpha(pixels)
+        pixels = with_black_at_zero(self._page, pixels)
+        may_drop_alpha = channels not in MAY_HAVE_ALPHA and may_have_alpha(self._page, self.channels)
+        if may_drop_alpha and is_alpha(self._page, pixels[..., -1]):
+            pixels = laid_over_white(self._page, pixels)
         return upright(pixels, int(self._page.tags.valueof("Orientation", UPRIGHT)))
 
     def _is_plain_grey_or_rgb(self) -> bool:
@@ -78,23 +80,45 @@ class Tiff:
             return pixels[..., None]
         return np.moveaxis(pixels, self._channel_axis, 2)
 
-    def _with_black_at_zero(self, pixels: np.ndarray) -> np.ndarray:
-        if self._page.photometric != _WHITE_IS_ZERO or pixels.dtype.kind not in "ub":
-            return pixels
-        if pixels.dtype == bool:
-            return ~pixels
-        return 2**self._page.bitspersample - 1 - pixels
 
-    def _without_alpha(self, pixels: np.ndarray) -> np.ndarray:
-        """Writers label measurements as alpha and masks as unspecified, so the band's values decide too."""
-        if self.channels not in MAY_HAVE_ALPHA or len(self._page.extrasamples) != 1:
-            return pixels
-        (label,) = self._page.extrasamples
-        band = pixels[..., -1]
-        is_alpha = is_opaque(band) if label == _UNSPECIFIED else is_transparency(band)
-        if not is_alpha:
-            return pixels
-        return over_white(pixels, premultiplied=label == _PREMULTIPLIED_ALPHA)
+def holds_intensities(page: Any) -> bool:
+    """Whether the stored values are grey levels, colours or bands, and not inks or places in a palette."""
+    return page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB)
+
+
+def is_ycbcr_jpeg(page: Any) -> bool:
+    """Only where it is compressed as JPEG does tifffile turn YCbCr into RGB."""
+    return page.photometric == _YCBCR and page.compression == _JPEG
+
+
+def with_black_at_zero(page: Any, pixels: np.ndarray) -> np.ndarray:
+    """Inverts the values if the page says so. Single bits become 0 and 255."""
+    is_inverted = page.photometric == _WHITE_IS_ZERO
+    if pixels.dtype == bool:
+        return (pixels != is_inverted) * np.uint8(255)
+    if is_inverted and pixels.dtype.kind == "u":
+        return 2**page.bitspersample - 1 - pixels
+    return pixels
+
+
+def may_have_alpha(page: Any, channels: int) -> bool:
+    """Whether the header allows the last of these channels to be transparency."""
+    return channels in MAY_HAVE_ALPHA and len(page.extrasamples) == 1
+
+
+def is_alpha(page: Any, band: np.ndarray) -> bool:
+    """Writers label measurements as alpha and masks as unspecified, so the band's values decide too."""
+    return is_opaque(band) if page.extrasamples[0] == _UNSPECIFIED else is_transparency(band)
+
+
+def laid_over_white(page: Any, pixels: np.ndarray) -> np.ndarray:
+    """The pixels without their alpha band."""
+    return over_white(pixels, premultiplied=page.extrasamples[0] == _PREMULTIPLIED_ALPHA)
+
+
+def first_image(series: Any) -> Any:
+    """The series, or a document's first page, as an animation gives its first frame."""
+    return series.keyframe if _is_document(series) else series
 
 
 def _is_document(series: Any) -> bool:
@@ -106,14 +130,15 @@ def _is_document(series: Any) -> bool:
     return series.axes[0] == "I" and is_numbered
 
 
-def _channel_axis(shape: tuple[int, ...], axes: str, bits: int) -> int | None:
-    """Which axis holds the bands, if there is one. A stack of images, in depth or in time, raises `BadFile`.
+def channel_axis(image: Any) -> int | None:
+    """Which axis of a page or a series holds the bands, if there is one. Raises `IsStack`, or `BadFile` if unclear.
 
-    `axes` has tifffile's letters: Y is the height, Z the depth and T the time. I is pages that nothing describes,
+    Its `axes` has tifffile's letters: Y is the height, Z the depth and T the time. I is pages that nothing describes,
     and Q is a dimension of an array that has no name.
     """
+    shape, axes, bits = image.shape, image.axes, image.keyframe.bitspersample
     if len(shape) > 3 or "Z" in axes or "T" in axes:
-        raise BadFile(f"it is a stack of shape {shape}, not one image")
+        raise IsStack(f"it is a stack of shape {shape}, not one image")
     if len(shape) < 3:
         return None
     if axes[0] == "Y":
@@ -130,7 +155,7 @@ def _channel_axis(shape: tuple[int, ...], axes: str, bits: int) -> int | None:
         return 2
     if first <= min(middle, last):
         return 0
-    raise BadFile(
+    raise IsStack(
         f"it is a stack of shape {shape}, not one image; if one axis has bands, save it with tifffile's planarconfig"
     )
 

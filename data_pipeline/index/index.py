@@ -76,6 +76,20 @@ class Index:
         """Whether any of the images is fetched together with its neighbours."""
         return any(container.in_blocks for container in self.containers)
 
+    @property
+    def decoded_bytes(self) -> int:
+        """About what the cache needs for the pieces that are decoded in blocks, such as a video's frames."""
+        if self.places is None:
+            return 0
+        is_file = torch.tensor([container.kind == "files" for container in self.containers])
+        return int(self.places[is_file[self.places[:, 0]], 2].sum()) if is_file.any() else 0
+
+    @property
+    def has_ascii_names(self) -> bool:
+        """Whether every item's location is plain ASCII."""
+        _, text = binary_parts(self.paths)
+        return bool(text.max(initial=0) < 128) and all(container.location.isascii() for container in self.containers)
+
     def places_of(self, positions: Tensor) -> Tensor:
         """[len(positions), 3] Each item's container, and its offset and length in there."""
         if self.places is None:
@@ -188,6 +202,17 @@ class Index:
 def sample_positions(size: int, count: int | None, seed: int) -> Tensor:
     """The positions of a seeded subset of `size` items, in rising order. None takes them all."""
     return permutation(size, seed, "subset")[:count].sort().values
+
+
+def spread_positions(size: int, count: int) -> Tensor:
+    """At most `count` positions, evenly spaced over an index of `size` items."""
+    count = min(count, size)
+    return torch.arange(count) * size // count
+
+
+def valid_text(name: str) -> str:
+    """A file's name need not be UTF-8, but text in a table must be."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def binary_parts(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:

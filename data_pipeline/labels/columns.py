@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from untaught.data_pipeline.cutting.names import FRAGMENT
 from untaught.data_pipeline.index.index import Container, Index
 from untaught.data_pipeline.sources.discovery import Sources, canonical_sources, listed
 from untaught.data_pipeline.sources.listing import is_pattern
@@ -44,7 +45,10 @@ def read_columns(data: Sources, index: Index) -> dict[str, pa.Array]:
             records = records.take(rows.numpy())
     # A path that is listed twice has two records, which a lookup would not tell apart.
     if not records[_KEY].combine_chunks().equals(keys):
-        records = records.take(pc.index_in(keys, records[_KEY]))
+        rows = pc.index_in(keys, records[_KEY])
+        if rows.null_count:  # A piece that has no record of its own has its file's.
+            rows = pc.coalesce(rows, pc.index_in(pc.replace_substring_regex(keys, FRAGMENT, ""), records[_KEY]))
+        records = records.take(rows)
     names = [name for name in records.column_names if name != _KEY]
     return {name: pc.fill_null(records[name], "").combine_chunks() for name in names}
 

@@ -11,6 +11,7 @@ from untaught.data_pipeline.base.errors import UserError, did_you_mean
 from untaught.data_pipeline.index.class_names import class_key
 from untaught.data_pipeline.index.index import NO_LABEL, Index
 from untaught.data_pipeline.labels.columns import read_columns
+from untaught.data_pipeline.labels.piece_columns import piece_groups
 from untaught.data_pipeline.labels.targets import Targets, Task, classes_of_folders, parse_targets
 from untaught.data_pipeline.sources.discovery import Sources, listed
 from untaught.data_pipeline.sources.manifests import LABEL_COLUMNS, label_column
@@ -76,12 +77,27 @@ def read_labelled_set(
     positions = np.flatnonzero(has_target)
     labelled = LabelledSet(index, targets.values, None, label, unlabelled, tuple(notes)).select(positions)
     if group is None:
-        return labelled
+        return with_piece_groups(labelled)
     if group_column:
         names = columns[group_column].take(positions).to_pylist()
     else:
         names = _match_in_paths(group, labelled.index, columns)
     return replace(labelled, groups=_as_groups(names, group, labelled.index))
+
+
+def with_piece_groups(labelled: LabelledSet) -> LabelledSet:
+    """Neighbouring tiles, frames or slices are much alike, so without `--group` each stays with its source."""
+    groups = piece_groups(labelled.index)
+    if groups is None:
+        return labelled
+    count = len(np.unique(groups))
+    if count == 1:
+        note = f"All the labelled images come from {groups[0]}, so a score says nothing about other sources."
+        return replace(labelled, notes=(*labelled.notes, note))
+    if count == len(groups):
+        return labelled
+    note = f"Each of the {count:,} source files or series stays on one side of a split. --group chooses other groups."
+    return replace(labelled, groups=groups, notes=(*labelled.notes, note))
 
 
 def _list(columns: dict[str, pa.Array]) -> str:

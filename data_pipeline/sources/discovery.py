@@ -4,7 +4,8 @@ A large source is indexed once, for as long as it does not change.
 """
 
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import permutations
@@ -13,11 +14,13 @@ from posixpath import basename
 import numpy as np
 
 from untaught.data_pipeline.base.errors import UserError
-from untaught.data_pipeline.decoding.formats import EXTENSIONS
+from untaught.data_pipeline.cutting.names import split_fragment
+from untaught.data_pipeline.decoding.formats import ALL_SUFFIXES
 from untaught.data_pipeline.index.builder import IndexBuilder, as_bytes_column
 from untaught.data_pipeline.index.cache import cache_index, cached_index, in_shared_memory, is_large
 from untaught.data_pipeline.index.files import load_index
 from untaught.data_pipeline.index.index import Container, Index
+from untaught.data_pipeline.sources.cut_index import cut_index
 from untaught.data_pipeline.sources.listing import (
     Advance,
     Listing,
@@ -33,8 +36,16 @@ from untaught.data_pipeline.sources.listing import (
 from untaught.data_pipeline.sources.manifests import METADATA_FILES, index_manifest, labels_in_metadata
 from untaught.data_pipeline.sources.python_datasets import index_dataset, is_dataset
 from untaught.data_pipeline.sources.shard_cache import ShardCache
+from untaught.data_pipeline.sources.shard_members import shards_named_in, with_members_found
 from untaught.data_pipeline.sources.shards import PACK_INDEX, PACK_PLAN, ShardContents, holds_images
-from untaught.data_pipeline.sources.splits import Split, SplitRequest, folder_splits, shard_splits, split_suffix
+from untaught.data_pipeline.sources.splits import (
+    Split,
+    SplitRequest,
+    folder_splits,
+    settled_suffix,
+    shard_splits,
+    split_suffix,
+)
 from untaught.data_pipeline.sources.tables.table import TABLE_EXTENSIONS
 from untaught.data_pipeline.sources.vectors import index_vectors, vector_column
 from untaught.data_pipeline.storage.cache import cache_root, home, key_of
@@ -45,7 +56,7 @@ Sources = str | os.PathLike[str] | Sequence[str]
 _SHARD_EXTENSIONS = (".tar", ".parquet")
 _COMPRESSED_EXTENSIONS = (".gz", ".tgz", ".xz", ".bz2", ".zst", ".zip")
 _REMOTE_SHARDS_AT_ONCE = 8
-_RULES_VERSION = 2  # Raise it when the same files would give another index. That makes every cached one void.
+_RULES_VERSION = 3  # Raise it when the same files would give another index. That makes every cached one void.
 
 
 def listed(data: Sources) -> list[str]:
@@ -62,21 +73,41 @@ def canonical_sources(data: Sources) -> str | list[str]:
         source, suffix = split_suffix(given)
         if not is_dataset(source):
             source = canonical(source)
-        sources.append(source + suffix)
+        sources.append(source + settled_suffix(suffix))
     for outer, inner in permutations(sources, 2):
-        if inner == outer or (inner.startswith(f"{outer}/") and os.path.isdir(inner)):
+        (outer, outer_suffix), (inner_path, inner_suffix) = split_suffix(outer), split_suffix(inner)
+        is_within = inner_path == outer or (inner_path.startswith(f"{outer}/") and os.path.isdir(inner_path))
+        if is_within and inner_suffix == outer_suffix:
             raise UserError(f"{inner} is given twice, or lies within {outer}, so its images would count double.")
     return sources[0] if len(sources) == 1 else sources
 
 
-def open_index(data: Sources, advance: Advance = no_progress, with_labels: bool = True, split: Split = "all") -> Index:
+def with_cutting(data: Sources, cutting: Mapping[str, object]) -> str | list[str]:
+    """The sources with these settings of `Cutting` after their paths, where they have none of their own."""
+    sources = []
+    for given in listed(data):
+        source, suffix = split_suffix(given)
+        if is_dataset(source) and "tile" in cutting:
+            raise UserError("tile= cuts image files, and not a data set from Python. Give the files' folder.")
+        sources.append(given if is_dataset(source) else source + settled_suffix(suffix, cutting))
+    return sources[0] if len(sources) == 1 else sources
+
+
+def open_index(
+    data: Sources, advance: Advance = no_progress, with_labels: bool = True, split: Split = "all", cut: bool = True
+) -> Index:
     """Lists the items of one source, or of several in turn.
 
     `advance` is called as files and records are found. `split` is the part to read of a source that names its splits.
-    Without `with_labels`, a data set from Python is spared a pass over all its items.
+    Without `with_labels`, a data set from Python is spared a pass over all its items. Without `cut`, a video, a
+    stack or a large image stays one item, and is not opened.
     """
     requests = [SplitRequest.parse(source, split) for source in listed(canonical_sources(data))]
     indexes = [_open_source(request, advance, with_labels) for request in requests]
+    if cut:
+        indexes = [
+            cut_index(index, each.source, each.cutting, advance) for index, each in zip(indexes, requests, strict=True)
+        ]
     return indexes[0] if len(indexes) == 1 else _joined(indexes)
 
 
@@ -95,6 +126,8 @@ def _open_source(request: SplitRequest, advance: Advance, with_labels: bool) -> 
     try:
         if is_dataset(source):
             index = index_dataset(source, with_labels, advance)
+        elif split_fragment(source)[1]:  # One piece, by the name that a result gave it.
+            index = _open_piece(source)
         else:
             file_version = None if is_pattern(source) else version(source)
             index = _open_file(request, file_version, advance) if file_version else _open_folder(request, advance)
@@ -105,8 +138,16 @@ def _open_source(request: SplitRequest, advance: Advance, with_labels: bool) -> 
     except OSError as error:
         raise UserError(cannot_read(error.filename or source, error)) from None
     if not len(index):
-        raise UserError(f"{source} holds no images. Looked for shards and for {' '.join(EXTENSIONS)} files.")
+        raise UserError(f"{source} holds no images. Looked for shards and for {' '.join(ALL_SUFFIXES)} files.")
     return index
+
+
+def _open_piece(name: str) -> Index:
+    version(split_fragment(name)[0])  # It raises if the file does not exist.
+    builder = IndexBuilder()
+    builder.begin(Container("files", _folder_of(name)))
+    builder.add(as_bytes_column([basename(name)]))
+    return builder.finish()
 
 
 def _cache_key(request: SplitRequest) -> str:
@@ -122,19 +163,22 @@ def _open_file(request: SplitRequest, file_version: str, advance: Advance) -> In
     source = request.source
     name = source.lower()
     is_parquet = name.endswith(".parquet")
-    if name.endswith((".tar", *EXTENSIONS)) or (is_parquet and holds_images(source)):
-        file = basename(source)
-        return _open_listing(request, Listing(_folder_of(source), [file], {file: file_version}), advance)
+    file = basename(source)
+    listing = Listing(_folder_of(source), [file], {file: file_version})
+    if name.endswith(".tar") or listing.kind_of(file) or (is_parquet and holds_images(source)):
+        return _open_listing(request, listing, advance)
     if name.endswith(".npy") or (is_parquet and vector_column(source)):
         request.choose(present=())  # Vectors name no splits, so this refuses a request for one.
         return index_vectors(source, file_version)
     if name.endswith(TABLE_EXTENSIONS):
         state = [file_version, change_mark(source)]
         cached = cached_index(_cache_key(request), lambda saved: saved == state)
-        return cached or cache_index(_cache_key(request), index_manifest(request, advance), state)
+        manifest = cached or cache_index(_cache_key(request), index_manifest(request, advance), state)
+        shards = shards_named_in(manifest)
+        return with_members_found(manifest, open_index(shards, advance), source) if shards else manifest
     advice = "Unpack it" if name.endswith(_COMPRESSED_EXTENSIONS) else "Give a folder"
     raise UserError(
-        f"{source} is not an image, a plain .tar shard or a manifest ({' '.join(TABLE_EXTENSIONS)}). {advice}."
+        f"{source} is not an image, a video, a plain .tar shard or a manifest ({' '.join(TABLE_EXTENSIONS)}). {advice}."
     )
 
 
@@ -149,7 +193,7 @@ def _open_folder(request: SplitRequest, advance: Advance) -> Index:
 
 def _open_listing(request: SplitRequest, listing: Listing, advance: Advance) -> Index:
     """Reads the files as shards or as loose images, whichever there are more of."""
-    images = list(filter(listing.is_image, listing.files))
+    images, notes = _images_among(listing, request)
     tables = [file for file in listing.files if file.endswith(METADATA_FILES) and basename(file) in METADATA_FILES]
     shards = [file for file in _shards_among(listing.files) if file not in tables]
     # A stray archive among photographs is not data, and nor is a picture in the README of some shards.
@@ -158,10 +202,29 @@ def _open_listing(request: SplitRequest, listing: Listing, advance: Advance) -> 
 
     # Editing a table leaves its folder's mark as it was, so each table needs a mark of its own.
     marks = listing.marks | {path: settled_mark(path) for path in map(listing.location, tables)}
-    index = _index_images(request, listing, images, tables)
+    index = _index_images(request, listing, images, tables, notes)
     if not listing.marks:  # Nothing short of listing it again shows whether a remote folder has changed.
         return index
     return cache_index(_cache_key(request), index, marks)
+
+
+def _images_among(listing: Listing, request: SplitRequest) -> tuple[list[str], list[str]]:
+    """The files to read, and notes for the user. A stray video or DICOM file among images is not data."""
+    kinds = list(map(listing.kind_of, listing.files))
+    counts = Counter(kinds)
+    wanted = {"image"}
+    notes = []
+    is_asked_for = {"video": request.cutting.frame_interval is not None, "DICOM": request.cutting.window is not None}
+    advice = {"video": "give --frame-interval", "DICOM": "give them by a pattern, or in a folder of their own"}
+    for kind in ("video", "DICOM"):
+        if counts[kind] > counts["image"] or is_asked_for[kind]:
+            wanted.add(kind)
+        elif counts[kind]:
+            notes.append(
+                f"{counts[kind]:,} {kind} files among the images of {request.source} are passed over. "
+                f"To read them, {advice[kind]}."
+            )
+    return [file for file, kind in zip(listing.files, kinds, strict=True) if kind in wanted], notes
 
 
 def _shards_among(files: list[str]) -> list[str]:
@@ -171,7 +234,9 @@ def _shards_among(files: list[str]) -> list[str]:
     return [file for file in shards if file.removesuffix(".parquet") not in tar_stems]
 
 
-def _index_images(request: SplitRequest, listing: Listing, images: list[str], tables: list[str]) -> Index:
+def _index_images(
+    request: SplitRequest, listing: Listing, images: list[str], tables: list[str], notes: list[str]
+) -> Index:
     """Loose images. Their labels come from the `tables` beside them, or else from their folders."""
     builder = IndexBuilder()
     builder.begin(Container("files", listing.root))
@@ -185,7 +250,7 @@ def _index_images(request: SplitRequest, listing: Listing, images: list[str], ta
     else:
         labels = [path.partition("/")[0] if "/" in path else "" for path in images]
     labels, table_notes = _relabelled_by_tables(request.source, listing, tables, images, labels)
-    builder.notes += split_notes + table_notes
+    builder.notes += notes + split_notes + table_notes
     builder.add(as_bytes_column(images), as_bytes_column(labels))
     return builder.finish()
 

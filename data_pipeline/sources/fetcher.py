@@ -1,6 +1,5 @@
-"""From positions in an index to what is there: a file's bytes, or an item of a data set from Python."""
+"""From positions in an index to what is there: a file's bytes, a piece's pixels, or an item from Python."""
 
-import errno
 import os
 import stat
 from collections.abc import Callable
@@ -12,11 +11,14 @@ import torch
 from torch import Tensor
 
 from untaught.data_pipeline.base.errors import BadFile, UserError
+from untaught.data_pipeline.cutting.names import split_fragment
 from untaught.data_pipeline.index.block_shuffle import Blocks
 from untaught.data_pipeline.index.index import ROW_BITS, Container, Index
+from untaught.data_pipeline.sources.piece_blocks import PieceReader
 from untaught.data_pipeline.sources.python_datasets import find_dataset
-from untaught.data_pipeline.sources.shards import read_from_row_group_block, row_group_block
+from untaught.data_pipeline.sources.shards import read_from_block, row_group_block
 from untaught.data_pipeline.storage.cache import DEFAULT_SIZE, BlockCache, key_of, size_in_bytes
+from untaught.data_pipeline.storage.errors import NOT_THE_FILES_FAULT, StoreUnavailable
 from untaught.data_pipeline.storage.remote import cannot_read, download, is_remote, read_with_retries
 
 _LARGEST_FILE_BYTES = 2**32
@@ -27,12 +29,10 @@ _LENGTHS_SAMPLED = 256
 _USUAL_FILE_BYTES = 2**17  # Assumed where the index has no lengths.
 _MOST_BLOCKS_REMEMBERED = 2**14
 _NO_BLOCK = -1
-# These say that the machine or its network file system is in trouble, so they end the command.
-_NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN)
 
 
 class _CacheEntry(NamedTuple):
-    """A remote file, or a block of a shard."""
+    """A remote file, or a block of a shard or of pieces."""
 
     key: str
     fetch: Callable[[], bytes]
@@ -40,7 +40,7 @@ class _CacheEntry(NamedTuple):
 
 
 class Fetcher:
-    """Reads an index's images, through the machine's cache where they are remote or in Parquet. Close it after use."""
+    """Reads an index's images, through the machine's cache where they are remote or in blocks. Close it after use."""
 
     def __init__(self, index: Index, cache_size: str = DEFAULT_SIZE) -> None:
         if index.holds_vectors:
@@ -51,9 +51,11 @@ class Fetcher:
         self._pending: dict[str, Future[None]] = {}
         self._blocks = Blocks.of(index) if index.in_blocks else None
         self._block_entries: dict[int, _CacheEntry] = {}
+        self._pieces = PieceReader(index)
 
     def close(self) -> None:
         """Waits for the downloads in progress, and drops the others."""
+        self._pieces.close()
         self._pool.shutdown(cancel_futures=True)
 
     @cached_property
@@ -73,9 +75,14 @@ class Fetcher:
         """Starts the downloads that these items will need, and says whether they need any."""
         blocks = self._blocks_of(positions).unique().tolist()
         entries = [self._block_entry(block) for block in blocks if block != _NO_BLOCK]
-        containers = self.index.containers_of(positions)
-        for container, location in zip(containers, self.index.locations(positions), strict=True):
-            if container.kind == "files" and is_remote(location):
+        places = self.index.places_of(positions).tolist()
+        for (container, offset, length), location in zip(places, self.index.locations(positions), strict=True):
+            if self.index.containers[container].kind != "files":
+                continue
+            if length:
+                block = self._pieces.block(container, offset)
+                entries.append(_CacheEntry(block.key, block.fetch))
+            elif is_remote(location) and not split_fragment(location)[1]:
                 entries.append(self._file_entry(location))
         self._pending = {key: future for key, future in self._pending.items() if not future.done()}
         for entry in entries:
@@ -85,24 +92,26 @@ class Fetcher:
         return bool(entries)
 
     def read(self, positions: Tensor) -> list[Any]:
-        """For each position a file's bytes, an image object from Python, or the `BadFile` that says why not."""
+        """For each position a file's bytes, an image object, or the `BadFile` that says why not."""
         locations = self.index.locations(positions)
         places = self.index.places_of(positions).tolist()
         blocks = self._blocks_of(positions).tolist()
         contents: list[Any] = []
         for location, (container, offset, length), block in zip(locations, places, blocks, strict=True):
             try:
-                contents.append(self._read(self.index.containers[container], location, offset, length, block))
-            except BadFile as fault:
-                contents.append(fault)
-            except OSError as error:
-                if error.errno in _NOT_THE_FILES_FAULT:
-                    raise UserError(cannot_read(location, error)) from None
-                contents.append(_as_bad_file(error))
+                contents.append(self._read(container, location, offset, length, block))
+            except (BadFile, OSError) as error:
+                contents.append(as_bad_file(error, location))
         return contents
 
-    def _read(self, container: Container, location: str, offset: int, length: int, block: int) -> Any:
+    def _read(self, container_number: int, location: str, offset: int, length: int, block: int) -> Any:
+        container = self.index.containers[container_number]
         if container.kind == "files":
+            file, fragment = split_fragment(location)
+            if length:
+                return self._read_from_pieces(container_number, offset, fragment)
+            if fragment:
+                return self._pieces.read_alone(file, fragment)
             if is_remote(location):
                 return _read_and_close(self._open(self._file_entry(location)))
             return _read_file(location)
@@ -110,6 +119,14 @@ class Fetcher:
             image, _ = find_dataset(container.location).item(offset)
             return _read_file(os.fspath(image)) if isinstance(image, str | os.PathLike) else image
         return self._read_from_shard(container, offset, length, block)
+
+    def _read_from_pieces(self, container: int, number: int, fragment: str) -> Any:
+        block = self._pieces.block(container, number)
+        descriptor = self._cache.open(block.key, block.fetch)
+        try:
+            return block.read(descriptor, fragment)
+        finally:
+            os.close(descriptor)
 
     def _read_from_shard(self, shard: Container, offset: int, length: int, block: int) -> bytes:
         _refuse_huge_file(length)
@@ -121,7 +138,7 @@ class Fetcher:
             offset -= entry.start
         try:
             if shard.kind == "parquet":
-                return read_from_row_group_block(descriptor, offset)
+                return read_from_block(descriptor, offset % 2**ROW_BITS)
             return os.pread(descriptor, length, offset)
         finally:
             os.close(descriptor)
@@ -171,7 +188,12 @@ class Fetcher:
         return _CacheEntry(key_of(shard, start, end), partial(download, shard.location, start, end), start)
 
 
-def _as_bad_file(error: OSError) -> BadFile:
+def as_bad_file(error: BadFile | OSError, location: str) -> BadFile:
+    """Raises a `UserError` instead, if the error says nothing about the file."""
+    if isinstance(error, BadFile):
+        return error
+    if error.errno in NOT_THE_FILES_FAULT or isinstance(error, StoreUnavailable):
+        raise UserError(cannot_read(location, error)) from None
     if error.strerror:
         return BadFile(error.strerror)
     # A store's FileNotFoundError holds nothing but the path.

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Literal
 
 from untaught.data_pipeline.base.errors import UserError
-from untaught.data_pipeline.decoding.formats import EXTENSIONS, SIGNATURE_LENGTH, has_image_signature
+from untaught.data_pipeline.decoding import formats
 from untaught.data_pipeline.storage.remote import is_remote, is_web_address, read_with_retries, store_of, version_of
 
 _NOT_IMAGES = (
@@ -39,18 +40,25 @@ class Listing:
         """The whole path or URL of one of the files."""
         return f"{self.root}/{file}"
 
-    def is_image(self, file: str) -> bool:
+    def kind_of(self, file: str) -> Literal["image", "video", "DICOM"] | None:
         """Goes by the extension, or on a disk by the first bytes where the extension says nothing."""
         name = file.lower()
-        if name.endswith(EXTENSIONS):
-            return True
+        if name.endswith(formats.EXTENSIONS):
+            return "image"
+        if name.endswith(formats.VIDEO_SUFFIXES):
+            return "video"
+        if name.endswith(formats.DICOM_SUFFIXES):
+            return "DICOM"
         if name.endswith(_NOT_IMAGES):
-            return False
+            return None
         path = self.location(file)
         if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-            return False
+            return None
         with open(path, "rb") as stream:
-            return has_image_signature(stream.read(SIGNATURE_LENGTH))
+            first_bytes = stream.read(formats.SIGNATURE_LENGTH)
+        if formats.has_dicom_signature(first_bytes):
+            return "DICOM"
+        return "image" if formats.has_image_signature(first_bytes) else None
 
     def version(self, file: str) -> str:
         """As the function `version`, without another request where the listing has it."""

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from untaught.data_pipeline.base.credentials import CREDENTIALS
-from untaught.data_pipeline.decoding.formats import EXTENSIONS
+from untaught.data_pipeline.cutting.names import file_of
+from untaught.data_pipeline.decoding.formats import ALL_SUFFIXES
 from untaught.data_pipeline.index.builder import IndexBuilder
 from untaught.data_pipeline.index.index import Container, Index
 from untaught.data_pipeline.sources.listing import Advance
@@ -52,7 +53,7 @@ def index_manifest(request: SplitRequest, advance: Advance) -> Index:
 
 def _guess_columns(cells: list[str]) -> dict[str, int] | None:
     """A list of files, or of files with one label each, needs no header."""
-    is_path = [cell.strip().lower().endswith(EXTENSIONS) for cell in cells]
+    is_path = [file_of(cell.strip()).lower().endswith(ALL_SUFFIXES) for cell in cells]
     if sum(is_path) != 1 or len(cells) > 2:
         return None
     columns = {"path": is_path.index(True)}

@@ -242,18 +242,22 @@ def _parquet_spans(file: pq.ParquetFile) -> np.ndarray:
 
 
 def row_group_block(container: Container, group: int) -> bytes:
-    """A row group's n images for the cache: n + 1 offsets within the block, as int64, and then the images' bytes."""
+    """A row group's images, as a block for the cache."""
     with open_file(container.location, cache_type="none") as stream:
         images = pq.ParquetFile(stream).read_row_group(group, [container.column])[container.column]
     if pa.types.is_struct(images.type):
         images = pc.struct_field(images, "bytes")
-    ends, data = binary_parts(pc.fill_null(images.cast(pa.large_binary()), b"").combine_chunks())
+    return as_block(pc.fill_null(images.cast(pa.large_binary()), b"").combine_chunks())
+
+
+def as_block(images: pa.Array) -> bytes:
+    """For n images, n + 1 offsets within the block as int64, and then the images' bytes."""
+    ends, data = binary_parts(images)
     offsets = ends + ends.nbytes
     return b"".join([offsets.data, data.data])
 
 
-def read_from_row_group_block(descriptor: int, offset: int) -> bytes:
-    """The image with this offset in the index, from an open `row_group_block`."""
-    number_in_group = offset % 2**ROW_BITS
-    start, end = struct.unpack("<2q", os.pread(descriptor, 16, 8 * number_in_group))
+def read_from_block(descriptor: int, number: int) -> bytes:
+    """One image from an open file that holds what `as_block` gave."""
+    start, end = struct.unpack("<2q", os.pread(descriptor, 16, 8 * number))
     return os.pread(descriptor, end - start, start)

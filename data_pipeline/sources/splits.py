@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from untaught.data_pipeline.base.errors import UserError
+from untaught.data_pipeline.cutting.settings import Cutting
 
 Split = Literal["train", "validation", "test", "all"]
 _SPLIT_OF_WORD = {
@@ -15,15 +16,30 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
 }
 _OTHER_HELD_OUT_SPLIT = {"test": "validation", "validation": "test"}
+_SUFFIXES = re.compile(rf"(.+?)((?:@(?:train|validation|test|all|(?:{'|'.join(Cutting.model_fields)})=[^@/]*))+)")
 _LEVELS_SEARCHED = 3  # Splits are looked for in folders down to this depth.
 
 
 def split_suffix(source: str) -> tuple[str, str]:
-    """Parts `data@test` into `data` and `@test`, unless a file has that very name. The suffix may be empty."""
-    match = re.fullmatch(r"(.+)(@(?:train|validation|test|all))", source)
+    """Parts `data@test` or `data@tile=224` at the `@`, unless a file has that very name. The suffix may be empty."""
+    match = _SUFFIXES.fullmatch(source)
     if match and not os.path.exists(source):
         return match[1], match[2]
     return source, ""
+
+
+def settled_suffix(suffix: str, cutting: Mapping[str, object] | None = None) -> str:
+    """The suffix in one order and spelling, with those of the `cutting` settings that it lacks."""
+    split, own = _parse_suffix(suffix)
+    return (f"@{split}" if split else "") + Cutting.parse({**(cutting or {}), **own}).suffix
+
+
+def _parse_suffix(suffix: str) -> tuple[str | None, dict[str, str]]:
+    parts = [part.partition("=") for part in suffix.split("@")[1:]]
+    splits = [name for name, equals, _ in parts if not equals]
+    if len(splits) > 1:
+        raise UserError(f"{suffix} names two splits. Give the source once for each.")
+    return splits[0] if splits else None, {name: value for name, equals, value in parts if equals}
 
 
 def _words(name: str) -> list[str]:
@@ -112,17 +128,19 @@ def shard_splits(shards: Sequence[str]) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class SplitRequest:
-    """A source, and the split of it that a command reads."""
+    """A source, the split of it that a command reads, and how its files are cut."""
 
     source: str
     split: str
     by_user: bool = False  # True for `DATA@test`, and false for the command's own default.
+    cutting: Cutting = field(default_factory=Cutting)
 
     @staticmethod
     def parse(source: str, default: Split) -> "SplitRequest":
         """A suffix such as `@test` overrides the command's `default`."""
         source, suffix = split_suffix(source)
-        return SplitRequest(source, suffix.removeprefix("@") or default, by_user=bool(suffix))
+        split, cutting = _parse_suffix(suffix)
+        return SplitRequest(source, split or default, by_user=bool(split), cutting=Cutting.parse(cutting))
 
     def choose(self, present: Collection[str]) -> tuple[set[str], list[str]]:
         """Of the splits that the source names, those to read; and a note for the user about the others."""

@@ -1,11 +1,15 @@
 """Tells a fault of the storage from a bug, and turns it into a message for the user."""
 
+import errno
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from safetensors import SafetensorError
 
 from untaught.data_pipeline.base.errors import UserError
+
+# These say that the machine or its network file system is in trouble, so they end the command.
+NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN)
 
 
 class StoreUnavailable(OSError):

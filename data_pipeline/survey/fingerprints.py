@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from untaught.data_pipeline.base.errors import BadFile
+from untaught.data_pipeline.cutting.names import are_pieces, file_of, split_fragment
 from untaught.data_pipeline.decoding.reader import open_picture, stored_pixels
-from untaught.data_pipeline.index.index import NO_LABEL, Container, Index, new_stamp
+from untaught.data_pipeline.index.index import NO_LABEL, Container, Index, new_stamp, spread_positions
 from untaught.data_pipeline.sources.fetcher import Fetcher
 from untaught.data_pipeline.sources.listing import Advance, change_mark, no_progress
 from untaught.data_pipeline.sources.vectors import read_vectors
@@ -35,12 +36,6 @@ _IMAGES_PER_TASK = 64
 _VECTORS_AT_ONCE = 2**13
 _SIZES_AT_ONCE = 2**16
 _UNKNOWN_SIZE = -1
-
-
-def spread_positions(size: int, count: int) -> Tensor:
-    """At most `count` positions, evenly spaced over an index of `size` items."""
-    count = min(count, size)
-    return torch.arange(count) * size // count
 
 
 def content_hashes(
@@ -107,8 +102,10 @@ def fingerprint(index: Index, whole: bool = False) -> str:
 
 
 def _affordable_sample(index: Index) -> int:
-    if index.in_blocks:
+    if index.in_blocks or index.decoded_bytes:
         return _SAMPLE_OF_BLOCKS
+    if split_fragment(index.name(0))[1]:  # Each tile or slice has to be decoded.
+        return _SAMPLE_OF_DOWNLOADS
     return _SAMPLE_FROM_DISK if is_read_cheaply(index) else _SAMPLE_OF_DOWNLOADS
 
 
@@ -123,7 +120,8 @@ def change_marks(fetcher: Fetcher, positions: Tensor) -> str:
     shard_marks = {shard: shard.version + change_mark(shard.location) for shard in shards}
     marks: list[str | None] = []
     for container, location in zip(containers, index.locations(positions), strict=True):
-        marks.append(change_mark(location) if _is_local_file(container, location) else shard_marks.get(container))
+        is_local = _is_local_file(container, location)
+        marks.append(change_mark(file_of(location)) if is_local else shard_marks.get(container))
     without_mark = positions[torch.tensor([mark is None for mark in marks])]
     hashes = []
     for chunk in without_mark.split(_IMAGES_PER_TASK):
@@ -139,8 +137,9 @@ def _is_local_file(container: Container, location: str) -> bool:
 
 def shared_items(index: Index, other: Index, advance: Advance = no_progress) -> Tensor:
     """For each item of `index`, whether `other` holds it too, under any name."""
-    # A data set from Python gives pixels, which can equal a file only once that is decoded.
+    # A data set from Python, or a piece, gives pixels, which can equal a file only once that is decoded.
     decoded = any(container.kind == "dataset" for container in index.containers + other.containers)
+    decoded |= bool(are_pieces(index.paths).any() and are_pieces(other.paths).any())
     our_sizes = _comparable_sizes(index, decoded)
     their_sizes = _comparable_sizes(other, decoded)
     our_candidates = _possible_copies(our_sizes, their_sizes)
@@ -171,7 +170,7 @@ def _sizes(index: Index) -> Iterator[int]:
             container = index.containers[number]
             if container.kind == "tar":
                 yield length
-            elif _is_local_file(container, location):
+            elif _is_local_file(container, location) and location == file_of(location):
                 yield _file_size(location)
             else:
                 yield _UNKNOWN_SIZE

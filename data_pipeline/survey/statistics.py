@@ -18,10 +18,9 @@ from untaught.data_pipeline.base.errors import BadFile, UserError
 from untaught.data_pipeline.base.randomness import derive
 from untaught.data_pipeline.decoding.normalisation import Normalisation, extremes, levels_covering
 from untaught.data_pipeline.decoding.reader import LUMA, fits, open_picture, stored_pixels
-from untaught.data_pipeline.index.index import Index
+from untaught.data_pipeline.index.index import Index, spread_positions
 from untaught.data_pipeline.sources.fetcher import Fetcher
 from untaught.data_pipeline.storage.cache import DEFAULT_SIZE
-from untaught.data_pipeline.survey.fingerprints import spread_positions
 
 _MOST_IMAGES = 256
 _IMAGES_AT_ONCE = 32  # After each so many, the survey ends if there is nothing to measure.

@@ -31,7 +31,7 @@ from untaught.launch.base.display import new_console
 if TYPE_CHECKING:
     from untaught.core.assembly.encoder import Encoder
 
-_DATA = ("data", "labelled", "train", "test", "val", "like")
+_DATA = ("data", "labelled", "train", "test", "val", "like", "against")
 _METHODS = ("method", "method.name", "methods", "names")
 _BACKBONES = ("backbone", "backbone.name")
 _ENCODERS = ("encoder", "encoders", "run", "init", "teacher", "method.teacher", "from_", "origin")

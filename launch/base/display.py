@@ -73,10 +73,12 @@ def counting(console: Console, title: str, total: int | None = None) -> Iterator
             bar.close()
 
 
-def find_images(data: Sources, console: Console, with_labels: bool = True, split: Split = "all") -> Index:
+def find_images(
+    data: Sources, console: Console, with_labels: bool = True, split: Split = "all", cut: bool = True
+) -> Index:
     """Indexes `data` with a visible count, and prints what was chosen or left out on the way."""
     with counting(console, "Indexing") as advance:
-        index = open_index(data, advance, with_labels, split)
+        index = open_index(data, advance, with_labels, split, cut)
     for note in index.notes:
         console.print(note)
     return index

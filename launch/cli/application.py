@@ -13,7 +13,7 @@ from untaught.launch.cli import summaries
 from untaught.launch.cli.command import Command, GroupWithPlainHelp, add_command
 from untaught.launch.cli.score_summary import of_evaluate
 from untaught.launch.verbs.comparison import compare
-from untaught.launch.verbs.data import inspect, pack, preview
+from untaught.launch.verbs.data import curate, inspect, pack, preview
 from untaught.launch.verbs.declaration import command_name
 from untaught.launch.verbs.encoders import embed, search
 from untaught.launch.verbs.evaluation import evaluate
@@ -53,6 +53,7 @@ COMMANDS = {
     "Prepare images": [
         Command(inspect, summaries.of_inspect, uses_models=False),
         Command(preview, summaries.of_written_file),
+        Command(curate, summaries.of_curate, first_worker_prints=True),
         Command(pack, summaries.of_pack, uses_models=False),
     ],
     "Choose or write a method": [

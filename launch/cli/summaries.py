@@ -11,6 +11,7 @@ from untaught.launch.verbs.encoders import SearchResult
 from untaught.launch.verbs.exporting import ExportResult
 from untaught.launch.verbs.models import FitResult, PredictResult
 from untaught.launch.verbs.results import (
+    CurateResult,
     EmbedResult,
     InstalledMethod,
     NewMethodResult,
@@ -53,6 +54,8 @@ def of_predict(result: PredictResult) -> str:
     line = f"{result['images']:,} predictions in {result['out']}"
     if result["bad_files"]:
         line += f"; {result['bad_files']:,} bad files left out"
+    if maps := result.get("maps"):
+        line += f"\nThe map is {maps[0]}" if len(maps) == 1 else f"\n{len(maps):,} maps are beside {maps[0]}"
     return line
 
 
@@ -88,6 +91,17 @@ def of_inspect(result: dict[str, Any]) -> str:
     from untaught.launch.commands.inspect import format_inspection
 
     return format_inspection(result)
+
+
+def of_curate(result: CurateResult) -> str:
+    """What is kept, what is left out, and where to look."""
+    lines = [
+        f"{result['images']:,} images are kept in {result['out']}, and {result['outliers']:,} of them are outliers"
+    ]
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in result["reasons"].items() if count)
+    if reasons:
+        lines.append(f"Left out, in {result['left_out']}: {reasons}")
+    return "\n".join([*lines, f"The pictures are in {result['page']}"])
 
 
 def of_pack(result: PackResult) -> str:

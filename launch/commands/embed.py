@@ -6,7 +6,6 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 from torch import Tensor
@@ -14,15 +13,13 @@ from torch import Tensor
 from untaught.core.assembly.config import Precision
 from untaught.core.formats.output_files import claim_file, writing_result
 from untaught.data_pipeline.base.errors import UserError
-from untaught.data_pipeline.index.index import NO_LABEL, Index
-from untaught.data_pipeline.labels.columns import as_numbers_if_exact, read_columns
-from untaught.data_pipeline.sources.discovery import Sources
-from untaught.data_pipeline.sources.manifests import GROUP_COLUMNS
-from untaught.data_pipeline.sources.tables.columns import find_column, plain
+from untaught.data_pipeline.index.index import Index
+from untaught.data_pipeline.labels.item_table import ItemTable
 from untaught.data_pipeline.sources.vectors import names_beside
 from untaught.data_pipeline.storage.files import as_path
 from untaught.data_pipeline.storage.json_lines import format_json_lines
 from untaught.launch.base.display import find_images, new_console
+from untaught.launch.guards.large_images import mention_large_images
 from untaught.launch.guards.output_location import keep_out_of_data
 from untaught.launch.inference.runner import Inference, Runner
 from untaught.launch.launchers.interface import Launcher
@@ -42,33 +39,8 @@ class Embedding(Inference):
 
 
 class _Group(NamedTuple):
-    items: pa.Table  # what `_ItemTable` says of each image
+    items: pa.Table  # what `ItemTable` says of each image
     features: Tensor  # [images, width]
-
-
-class _ItemTable:
-    """The columns beside the features: each image's path, its label, and the other columns of its manifest."""
-
-    def __init__(self, data: Sources, index: Index) -> None:
-        self._index = index
-        self._columns: dict[str, pa.Array] = {}
-        given = read_columns(data, index)
-        names = pa.array([valid_text(name) for name in index.classes], pa.string())
-        labels = names.take(pa.array(index.labels.numpy(), mask=index.labels.numpy() == NO_LABEL))
-        label_column = find_column(list(given), ["label"])
-        if label_column:  # It stays as it is. Images from a source without that column get their own labels.
-            cells = given[label_column]
-            given[label_column] = pc.if_else(pc.equal(cells, ""), pc.fill_null(labels, ""), cells)
-        elif index.classes and not find_column(list(given), GROUP_COLUMNS):  # Groups are not repeated as labels.
-            self._columns["label"] = labels
-        for name, column in given.items():
-            is_taken = plain(name) in ("path", "embedding")
-            self._columns[f"original_{name}" if is_taken else name] = as_numbers_if_exact(column)
-
-    def take(self, positions: Tensor) -> pa.Table:
-        """The rows of these items."""
-        paths = [valid_text(path) for path in self._index.locations(positions)]
-        return pa.table({"path": paths} | {name: x.take(positions.numpy()) for name, x in self._columns.items()})
 
 
 def embed_in_memory(launcher: Launcher, asked: dict[str, Any], quiet: bool) -> tuple[np.ndarray, "pd.DataFrame"]:
@@ -77,10 +49,10 @@ def embed_in_memory(launcher: Launcher, asked: dict[str, Any], quiet: bool) -> t
         raise UserError("Under torchrun or srun, embed cannot return the features to every worker. Give it `out`.")
     settings = Embedding.parse(asked)
     runner = Runner(settings, launcher, new_console(quiet))
-    index = find_images(settings.data, runner.console).sample(settings.limit, settings.seed)
+    index = _find(settings, runner)
     positions, features = runner.features(index)
     _mention_other_files(index, runner)
-    return features.numpy(), _ItemTable(settings.data, index).take(positions).to_pandas()
+    return features.numpy(), ItemTable(settings.data, index).take(positions).to_pandas()
 
 
 def embed_to_file(launcher: Launcher, asked: dict[str, Any], quiet: bool) -> dict[str, Any]:
@@ -98,11 +70,11 @@ def embed_to_file(launcher: Launcher, asked: dict[str, Any], quiet: bool) -> dic
     else:
         raise UserError(f"--out {settings.out} must end in .parquet or .npy.")
 
-    index = find_images(settings.data, runner.console).sample(settings.limit, settings.seed)
+    index = _find(settings, runner)
     for output in outputs:
         keep_out_of_data(output, settings.data, index)
         claim_file(output)
-    images, width = write(file, _in_groups(index, _ItemTable(settings.data, index), runner))
+    images, width = write(file, _in_groups(index, ItemTable(settings.data, index), runner))
     _mention_other_files(index, runner)
     return {
         "out": str(file),
@@ -113,6 +85,12 @@ def embed_to_file(launcher: Launcher, asked: dict[str, Any], quiet: bool) -> dic
     }
 
 
+def _find(settings: Embedding, runner: Runner) -> Index:
+    index = find_images(settings.data, runner.console).sample(settings.limit, settings.seed)
+    mention_large_images(index, runner.encoder.image_size)
+    return index
+
+
 def _mention_other_files(index: Index, runner: Runner) -> None:
     if index.other_files:
         runner.console.print(
@@ -120,12 +98,7 @@ def _mention_other_files(index: Index, runner: Runner) -> None:
         )
 
 
-def valid_text(name: str) -> str:
-    """A file's name need not be UTF-8, but text in a table must be."""
-    return name.encode(errors="backslashreplace").decode()
-
-
-def _in_groups(index: Index, items: _ItemTable, runner: Runner) -> Iterator[_Group]:
+def _in_groups(index: Index, items: ItemTable, runner: Runner) -> Iterator[_Group]:
     """Joins the encoder's batches until they are worth a write."""
     positions: list[Tensor] = []
     features: list[Tensor] = []

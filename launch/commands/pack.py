@@ -16,16 +16,14 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from PIL import Image
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from untaught.core.formats.output_files import claim_folder
 from untaught.data_pipeline.base.errors import BadFile, UserError
 from untaught.data_pipeline.base.settings import Settings
-from untaught.data_pipeline.decoding.normalisation import real_values
 from untaught.data_pipeline.decoding.reader import Picture, open_picture, stored_pixels
+from untaught.data_pipeline.decoding.shrinking import resize_8_bit, shrink_deep
 from untaught.data_pipeline.index.builder import IndexBuilder, as_bytes_column
 from untaught.data_pipeline.index.files import save_index
 from untaught.data_pipeline.index.index import NO_LABEL, Container, Index
@@ -241,9 +239,9 @@ def _encode(picture: Picture, settings: Packing) -> _Encoded:
         height = round(height * scale)
         width = round(width * scale)
     if picture.deep:
-        return _as_tiff(_shrink_deep(pixels, height, width) if shrinks else pixels)
+        return _as_tiff(shrink_deep(pixels, height, width) if shrinks else pixels)
     file = io.BytesIO()
-    _resize_8_bit(pixels, height, width).save(file, "JPEG" if is_jpeg else "PNG", quality=settings.quality)
+    resize_8_bit(pixels, height, width).save(file, "JPEG" if is_jpeg else "PNG", quality=settings.quality)
     return _Encoded("jpg" if is_jpeg else "png", file.getvalue())
 
 
@@ -258,33 +256,3 @@ def _as_tiff(pixels: np.ndarray) -> _Encoded:
     else:
         tifffile.imwrite(file, planes, photometric="minisblack", compression="zlib", planarconfig="separate")
     return _Encoded("tiff", file.getvalue())
-
-
-def _resize_8_bit(pixels: np.ndarray, height: int, width: int) -> Image.Image:
-    """Resizes band by band, since Pillow would weigh the colours by a fourth band, as if it were alpha."""
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    bands = [band.resize((width, height), Image.Resampling.BICUBIC) for band in image.split()]
-    return Image.merge(image.mode, bands)
-
-
-def _shrink_deep(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Keeps a raster's no-data value out of the blend, by normalised convolution.
-
-    A new pixel is the mean of the real values under it, or no-data if most of what is under it is.
-    """
-
-    def resized(values: np.ndarray) -> np.ndarray:
-        planes = torch.from_numpy(values.astype(np.float64)).permute(2, 0, 1)[None]  # [1, channels, height, width]
-        planes = F.interpolate(planes, (height, width), mode="bilinear", antialias=True)
-        return planes[0].permute(1, 2, 0).numpy()
-
-    is_real = real_values(pixels)
-    real_share = resized(is_real)
-    means = resized(np.where(is_real, pixels, 0)) / np.maximum(real_share, 0.5)
-    if pixels.dtype.kind != "f":
-        means = means.round()
-    shrunk = means.astype(pixels.dtype)
-    if is_real.all():
-        return shrunk
-    no_data = pixels[~is_real][0]
-    return np.where(real_share >= 0.5, shrunk, no_data)

@@ -1,12 +1,10 @@
 """One `predict` command: a fitted model's answer for each image, in memory or in a file."""
 
-import codecs
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 import torch.nn.functional as F
@@ -16,10 +14,12 @@ from untaught.core.assembly.config import Precision
 from untaught.core.assembly.fitted_model import FittedModel, load_model
 from untaught.core.formats.output_files import claim_file, writing_result
 from untaught.data_pipeline.base.errors import UserError
-from untaught.data_pipeline.index.index import Index, binary_parts
-from untaught.data_pipeline.sources.tables.spreadsheets import as_text_cell
+from untaught.data_pipeline.index.index import valid_text
+from untaught.data_pipeline.labels.piece_columns import PieceColumns
+from untaught.data_pipeline.sources.tables.spreadsheets import write_csv
 from untaught.data_pipeline.storage.files import as_path
 from untaught.launch.base.display import find_images, new_console
+from untaught.launch.guards.large_images import mention_large_images
 from untaught.launch.guards.output_location import keep_out_of_data
 from untaught.launch.inference.runner import Inference, Runner
 from untaught.launch.launchers.interface import Launcher
@@ -35,6 +35,7 @@ class Prediction(Inference):
     """The settings of `predict`. Its `encoder` is the model, or the encoder of a model that is in memory."""
 
     data: str | list[str]
+    map: str | None = None
     precision: Precision = "fp32"  # The answers should not depend on the machine.
 
 
@@ -72,6 +73,7 @@ def predict_to_file(
         "bad_files": runner.bad_files,
         "unreadable": runner.unreadable,
         "other_files": index.other_files,
+        **({"maps": [str(file) for file in predicting.maps.files.values()]} if predicting.maps else {}),
     }
 
 
@@ -84,11 +86,18 @@ class _Predicting:
         if model is None:
             model = load_model(settings.encoder, **settings.code)
             self.runner.encoder = model.encoder  # It need not be loaded twice.
-        self.classes = [_valid_text(name) for name in model.classes]
+        self.classes = [valid_text(name) for name in model.classes]
         self._weight = model.head.weight.detach().to("cpu", torch.float32)
         self._bias = model.head.bias.detach().to("cpu", torch.float32)
         index = find_images(settings.data, self.runner.console, with_labels=False)
         self.index = index.sample(settings.limit, settings.seed)
+        mention_large_images(self.index, self.runner.encoder.image_size)
+        self._pieces = PieceColumns(self.index)
+        self.maps = None
+        if settings.map:
+            from untaught.launch.commands.tile_maps import TileMaps  # It imports matplotlib.
+
+            self.maps = TileMaps(as_path(settings.map), settings.data, self.index, self.classes)
 
     def tables(self) -> Iterator[pa.Table]:
         """The records of the readable images, in the data's order and a few thousand at a time."""
@@ -104,32 +113,36 @@ class _Predicting:
         if waiting:
             yield pa.concat_tables(waiting)
         self._say_what_was_left_out()
+        if self.maps:
+            self.maps.draw()
 
     def _records(self, positions: Tensor, features: Tensor) -> pa.Table:
-        paths = [_valid_text(path) for path in self.index.locations(positions)]
+        paths = [valid_text(path) for path in self.index.locations(positions)]
         outputs = F.linear(features, self._weight, self._bias)  # [images, classes] or [images, 1]
-        if not self.classes:
-            return pa.table({"path": paths, "value": outputs[:, 0].numpy()})
-        confidences, numbers = outputs.softmax(1).max(1)
-        labels = [self.classes[number] for number in numbers.tolist()]
-        return pa.table({"path": paths, "label": labels, "confidence": confidences.numpy()})
+        if self.classes:
+            confidences, answers = outputs.softmax(1).max(1)
+            columns = {
+                "label": [self.classes[number] for number in answers.tolist()],
+                "confidence": confidences.numpy(),
+            }
+        else:
+            answers = outputs[:, 0]
+            columns = {"value": answers.numpy()}
+        if self.maps:
+            self.maps.add(positions, answers)
+        return pa.table({"path": paths, **columns, **self._pieces.take(positions)})
 
     def _say_what_was_left_out(self) -> None:
         unreadable = list(self.runner.unreadable.items())
         if len(unreadable) > 1:  # The runner has named the first.
             for location, reason in unreadable[:_BAD_FILES_NAMED]:
-                new_console().print(f"  {_valid_text(location)}: {reason}")
+                new_console().print(f"  {valid_text(location)}: {reason}")
         if len(unreadable) > _BAD_FILES_NAMED:
             new_console().print(f"  and {len(unreadable) - _BAD_FILES_NAMED:,} more")
         if self.index.other_files:
             self.runner.console.print(
                 f"{self.index.other_files:,} other files are in no format that untaught reads, and were passed over."
             )
-
-
-def _valid_text(name: str) -> str:
-    """A file's name need not be UTF-8, but text in a table must be."""
-    return name.encode(errors="backslashreplace").decode()
 
 
 def _write_parquet(file: Path, predicting: _Predicting) -> None:
@@ -142,26 +155,9 @@ def _write_parquet(file: Path, predicting: _Predicting) -> None:
 
 
 def _write_csv(file: Path, predicting: _Predicting) -> None:
-    with file.open("wb") as stream:
-        # Without this mark Excel misreads UTF-8. Simple readers trip over it, so plain text goes without.
-        if not (_has_ascii_paths(predicting.index) and "".join(predicting.classes).isascii()):
-            stream.write(codecs.BOM_UTF8)
-        for number, table in enumerate(predicting.tables()):
-            records = list(zip(*map(_cells, table.columns), strict=True))
-            if number == 0:
-                records.insert(0, tuple(table.column_names))
-            stream.write("".join(f"{','.join(record)}\n" for record in records).encode())
-
-
-def _cells(column: pa.ChunkedArray) -> list[str]:
-    if pa.types.is_string(column.type):
-        return [as_text_cell(name) for name in column.to_pylist()]
-    return pc.cast(column, pa.string()).to_pylist()  # These are the fewest digits that give the number back.
-
-
-def _has_ascii_paths(index: Index) -> bool:
-    _, path_bytes = binary_parts(index.paths)
-    return path_bytes.max(initial=0) < 128 and all(container.location.isascii() for container in index.containers)
+    write_csv(
+        file, predicting.tables(), is_ascii=predicting.index.has_ascii_names and "".join(predicting.classes).isascii()
+    )
 
 
 _WRITERS: dict[str, Callable[[Path, _Predicting], None]] = {".csv": _write_csv, ".parquet": _write_parquet}

@@ -16,10 +16,11 @@ from rich.console import Console
 from untaught.core.assembly.config import RunConfig
 from untaught.core.formats.run_folder import RunFolder
 from untaught.data_pipeline.base.errors import UserError
+from untaught.data_pipeline.cutting.names import are_pieces
 from untaught.data_pipeline.index.class_names import class_key
 from untaught.data_pipeline.index.files import load_index
-from untaught.data_pipeline.index.index import NO_LABEL, Index
-from untaught.data_pipeline.survey.fingerprints import UNREADABLE, content_hashes, is_read_cheaply, spread_positions
+from untaught.data_pipeline.index.index import NO_LABEL, Index, spread_positions
+from untaught.data_pipeline.survey.fingerprints import UNREADABLE, content_hashes, is_read_cheaply
 from untaught.launch.base.display import find_images, new_console
 from untaught.launch.guards.saved_inputs import changed_inputs, files_named_in, record_inputs, recorded_inputs
 from untaught.launch.settings.training_data import learns_from_labels
@@ -46,7 +47,9 @@ def check_inputs(
     # so a difference from such a run's list does not show that the data has changed.
     comparable = sample is not None
     try:
-        now = find_images(config.data, console, bool(index.classes), "train" if comparable else "all")
+        # A run without pieces must not need the libraries for any videos or DICOM files that it passed over.
+        cut = bool(are_pieces(index.paths).any())
+        now = find_images(config.data, console, bool(index.classes), "train" if comparable else "all", cut)
     except UserError:
         if finished:  # It needs no data any more.
             return
@@ -152,9 +155,9 @@ def _check_list(saved: Index, now: Index, missing: np.ndarray, advice: str, fini
 
 
 def _hash_sample(index: Index) -> np.ndarray:
-    """Empty for remote files and Parquet, which cost too much, and for Python's data sets, which may draw at random."""
+    """Empty for remote files and all blocks, which cost too much, and for Python's data sets, which may be random."""
     from_python = any(container.kind == "dataset" for container in index.containers)
-    if from_python or not is_read_cheaply(index):
+    if from_python or index.decoded_bytes or not is_read_cheaply(index):
         return np.zeros(0, np.int64)
     return content_hashes(index, spread_positions(len(index), _SAMPLE_SIZE))
 

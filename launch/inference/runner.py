@@ -131,19 +131,20 @@ class Runner:
         assert features is not None
         return positions[:filled], features[:filled]
 
-    def stream(self, index: Index, here: bool = False) -> Iterator[tuple[Tensor, Any]]:
+    def stream(self, index: Index, here: bool = False, sketches: bool = False) -> Iterator[tuple[Tensor, Any]]:
         """Batches in order: the items' positions in the index [B], and the network's outputs for them.
 
         Bad files are left out, and reported at the end. `here` keeps the work in this process, whatever the settings.
+        `sketches` is as in `stream_outputs`.
         """
         self.encoder.normalisation = levels_for(self.encoder, index, self.settings.normalisation, self._units)
         layout = self.settings.layout
         wants_workers = layout.workers > 1 or layout.most_workers or layout.address
         bad_files: BadFiles = {}
         if wants_workers and not here:
-            batches = self._stream_on_workers(index, bad_files)
+            batches = self._stream_on_workers(index, bad_files, sketches)
         else:
-            batches = self._stream_here(index, bad_files)
+            batches = self._stream_here(index, bad_files, sketches)
         with counting(self.console, "Embedding", len(index)) as advance:
             for positions, outputs in batches:
                 self._require_finite(outputs)
@@ -152,7 +153,7 @@ class Runner:
         if bad_files:
             self._report_bad_files(index, bad_files)
 
-    def _stream_here(self, index: Index, bad_files: BadFiles) -> Iterator[tuple[Tensor, Any]]:
+    def _stream_here(self, index: Index, bad_files: BadFiles, sketches: bool) -> Iterator[tuple[Tensor, Any]]:
         loader = self.settings.loader
         precision = self._precision(Hardware.detect(), self.device.type)
         if not self._has_checked_paths and not index.holds_vectors:
@@ -161,23 +162,23 @@ class Runner:
         positions = torch.arange(len(index))
         with tuned_process(self.device, precision):
             batches = stream_outputs(
-                self.encoder, index, positions, loader, self.device, precision, bad_files.__setitem__
+                self.encoder, index, positions, loader, self.device, precision, bad_files.__setitem__, sketches
             )
             for batch in batches:
                 self._report_cpu_decoding(accelerated.faults)
                 yield batch
 
-    def _stream_on_workers(self, index: Index, bad_files: BadFiles) -> Iterator[tuple[Tensor, Tensor]]:
+    def _stream_on_workers(self, index: Index, bad_files: BadFiles, sketches: bool) -> Iterator[tuple[Tensor, Tensor]]:
         """The workers embed everything into files first, and the batches then come from those."""
         with self._shared_folder() as folder:
-            workers = self._run_workers(index, folder)
+            workers = self._run_workers(index, folder, sketches)
             for rank in range(workers):
                 problems = read_share_problems(folder, rank)
                 bad_files.update(problems.bad_files)
                 self._report_cpu_decoding(problems.faults)
                 yield from read_share(folder, rank)
 
-    def _run_workers(self, index: Index, folder: RunFolder) -> int:
+    def _run_workers(self, index: Index, folder: RunFolder, sketches: bool) -> int:
         """Returns how many there were."""
         settings = self.settings
         never_stop = threading.Event()
@@ -195,6 +196,7 @@ class Runner:
             normalisation=self.encoder.normalisation,
             loader=settings.loader,
             precision=self._precision(offer.hardware, layout.device),
+            sketches=sketches,
         )
         assignment = Assignment(
             job=job,

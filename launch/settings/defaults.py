@@ -28,6 +28,7 @@ from untaught.data_pipeline.base.settings import deep_merge
 from untaught.data_pipeline.executors.interface import default_executor
 from untaught.data_pipeline.index.index import Index
 from untaught.data_pipeline.sources.vectors import measure_vectors
+from untaught.data_pipeline.storage.cache import size_in_bytes
 from untaught.data_pipeline.survey.statistics import Survey, survey
 from untaught.data_pipeline.views.view import SMALL_IMAGE_SIZE
 from untaught.launch.settings.fast_sizes import QUICK_SHAPE, Budget
@@ -99,7 +100,9 @@ def _for_images(paper: Layer, run: _NewRun) -> Layer:
     defaults = deep_merge(defaults, run.pretrained)
 
     # 3. What the data needs.
-    defaults = deep_merge(defaults, _pixel_settings(run, sample), {"shuffle": shuffle_for(run.index)})
+    defaults = deep_merge(
+        defaults, _pixel_settings(run, sample), {"shuffle": shuffle_for(run.index, run.draft.cache_size)}
+    )
 
     # 4. The network of --fast, and then the recipe's variant for a ViT or a ResNet.
     fast = _fast_recipe(run)
@@ -351,9 +354,10 @@ def _round_up(number: int, multiple: int) -> int:
     return math.ceil(number / multiple) * multiple
 
 
-def shuffle_for(index: Index) -> str:
+def shuffle_for(index: Index, cache_size: str) -> str:
     """The `shuffle` setting that this data's storage serves well."""
-    return "blocks" if any(container.in_blocks for container in index.containers) else "full"
+    # Decoded pieces may be read in any order for as long as the cache easily holds them all.
+    return "shares" if index.in_blocks or 2 * index.decoded_bytes > size_in_bytes(cache_size) else "full"
 
 
 def fixed_workers(config: RunConfig) -> int:

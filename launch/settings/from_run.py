@@ -77,7 +77,7 @@ def inherited_defaults(origin: Origin, asked: Mapping[str, Any], find_data: Find
     # 4. What other data needs.
     index = find_data(draft)
     if draft.data != origin.config.data:
-        defaults = deep_merge(defaults, {"shuffle": shuffle_for(index)})
+        defaults = deep_merge(defaults, {"shuffle": shuffle_for(index, draft.cache_size)})
     return defaults, index
 
 

@@ -12,6 +12,9 @@ from untaught.launch.settings.upgrades import upgraded
 # The groups for which `method: simclr` is short for `method: {name: simclr}`.
 NAMED = ("method", "backbone", "optimizer")
 
+# The options that say how sources are cut. A verb moves them into the sources' names, so no run has such a setting.
+CUTTING = ("tile", "tile_scale", "frame_interval")
+
 # `--set` takes these as they are typed. YAML would read a folder called 2024-01-01 as a date.
 _TEXT_SETTINGS = (
     "data",

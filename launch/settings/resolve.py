@@ -31,6 +31,7 @@ from untaught.launch.settings.from_run import check_origin, inherited_defaults, 
 from untaught.launch.settings.provenance import show_provenance
 from untaught.launch.settings.saved_run import (
     changed_settings,
+    cut_as_before,
     keep_earlier_choices,
     read_saved_config,
     refuse_changes,
@@ -122,7 +123,7 @@ def _resolve_resumed(folder: RunFolder, saved: RunConfig, asked: Mapping[str, An
 
 def _resolve_from_run(asked: Mapping[str, Any], find_data: FindData) -> Resolved:
     origin = open_origin(asked["origin"])
-    asked = {**asked, "origin": origin.name}
+    asked = {**asked, "origin": origin.name, "data": cut_as_before(asked["data"], origin.config.data)}
 
     def find_data_with_old_class_numbers(draft: RunConfig) -> Index:
         index = find_data(draft)

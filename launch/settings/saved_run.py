@@ -8,6 +8,7 @@ from untaught.core.assembly.config import LAYOUT, OPERATIONAL, RunConfig
 from untaught.core.formats.encoder_file import names_a_published_model
 from untaught.core.formats.run_folder import RunFolder
 from untaught.data_pipeline.base.errors import UserError
+from untaught.data_pipeline.sources.discovery import listed
 from untaught.data_pipeline.views.view import View, resolve_views
 from untaught.launch.settings.freezing import as_defaults, freeze, source_digests, with_views
 from untaught.launch.settings.overrides import NAMED
@@ -38,6 +39,9 @@ def split_origin(origin: str) -> tuple[RunFolder, int | None]:
 def keep_earlier_choices(saved: RunConfig, asked: Mapping[str, Any]) -> dict[str, Any]:
     """`asked`, with the run's own choice wherever the command leaves one open, so that repeating it changes nothing."""
     asked = dict(asked)
+    asked["data"] = cut_as_before(asked["data"], saved.data)
+    if asked.get("val") and saved.val:
+        asked["val"] = cut_as_before(asked["val"], saved.val)
     if asked.get("precision") == "auto":
         asked["precision"] = saved.precision
     if saved.time and asked.get("time") == saved.time and asked.get("max_steps") is None:
@@ -52,6 +56,12 @@ def keep_earlier_choices(saved: RunConfig, asked: Mapping[str, Any]) -> dict[str
         if folder == saved_folder and step in (None, saved_step):
             asked["origin"] = saved.origin
     return asked
+
+
+def cut_as_before(given: str | list[str], saved: str | list[str]) -> str | list[str]:
+    """The run's own sources, if the command gives the same ones and only leaves out `--tile` and its like."""
+    uncut = [re.sub(r"(@\w+=[^@/]*)+$", "", source) for source in listed(saved)]
+    return saved if listed(given) == uncut else given
 
 
 def requested_changes(saved: RunConfig, asked: Mapping[str, Any]) -> list[str]:

@@ -8,6 +8,7 @@ from untaught.core.contract.method import Method
 from untaught.core.contract.registry import load_method
 from untaught.core.optim.algorithms import OPTIMIZERS_THAT_USE
 from untaught.data_pipeline.base.errors import UserError, did_you_mean
+from untaught.launch.settings.overrides import CUTTING
 
 # A group's name, such as `method`, stands for all of its settings, and `method.name` for that one alone.
 _RECORDED_BY_THE_RUN = {"format_version", "method_source", "backbone_source"}
@@ -52,10 +53,13 @@ USES: dict[str, set[str]] = {
     "doctor": {*_MACHINES, *_CLUSTER, "data", "out", "method.name", "zero"},
     "embed": {*_ENCODING, *_CLUSTER, "data", "out"},
     "fit": {*FITTING_A_HEAD, *LAYOUT, *_VIEWS, "method", "epochs", "max_steps", "batch_size", "optimizer"},
-    "predict": {*_ENCODING, *_CLUSTER, "data", "out"} - {"encoder", "image_size"},  # A head suits one size.
+    # A head suits one size.
+    "predict": {*_ENCODING, *_CLUSTER, "data", "out", "map"} - {"encoder", "image_size"},
     "search": {*_ENCODING, *_CLUSTER, "data", "like", "top", "out"},
+    "curate": {*_ENCODING, *_CLUSTER, "data", "out", "against", "keep", "duplicates", "blanks", "outliers"},
     "report": {*_ENCODING, "data", "out"},
 }
+USES |= {verb: {*used, *CUTTING} for verb, used in USES.items() if verb != "check-method"}
 
 
 def refuse_unused(verb: str, given: Mapping[str, Any], uses: Mapping[str, set[str]]) -> None:

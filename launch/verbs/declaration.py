@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Annotated, Any, Concatenate, ForwardRef, NamedTuple, ParamSpec, TypeVar, get_args, get_origin
 
+from untaught.data_pipeline.base.errors import UserError
 from untaught.launch.base.command_start import starting_command
 from untaught.launch.base.errors import without_traceback_in_notebooks
 from untaught.launch.base.python_objects import takes_python_objects
@@ -22,6 +23,8 @@ Result = TypeVar("Result")
 
 # The settings that the user asked for, nested as in config.yaml: the options, the `config` file and `set` together.
 Asked = dict[str, Any]
+
+_SOURCES = ("data", "labelled", "train", "test", "val", "against")
 
 ARGS_HEADING = "\n\nArgs:"
 RETURNS_HEADING = "\n\nReturns:"
@@ -73,9 +76,10 @@ def with_settings(function: Callable[Concatenate[Asked, Arguments], Result]) -> 
 
     @wraps(function)
     def gathering(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        arguments = signature.bind(*args, **kwargs).arguments
-        asked = _gather_settings(command_name(function), arguments, options)
-        return function(asked, *args, **kwargs)
+        call = signature.bind(*args, **kwargs)
+        asked = _gather_settings(command_name(function), call.arguments, options)
+        _move_cutting_to_sources(asked, call.arguments)
+        return function(asked, *call.args, **call.kwargs)
 
     _show_parameters(gathering, callers_parameters)
     return gathering
@@ -143,3 +147,19 @@ def _gather_settings(command: str, arguments: Mapping[str, Any], options: Mappin
         without_file = {key: value for key, value in given.items() if key != "config"}
         refuse_unused(command, gather_overrides(without_file), USES | protocol_uses())
     return gather_overrides(given)
+
+
+def _move_cutting_to_sources(asked: Asked, arguments: dict[str, Any]) -> None:
+    """`--tile 224` becomes `@tile=224` after each source's path, and so goes wherever that source goes."""
+    from untaught.launch.settings.overrides import CUTTING
+
+    cutting = {key: value for key in CUTTING if (value := asked.pop(key, None)) is not None}
+    if not cutting:
+        return
+    from untaught.data_pipeline.sources.discovery import with_cutting
+
+    sources = [(values, key) for values in (asked, arguments) for key in _SOURCES if values.get(key)]
+    if not sources:
+        raise UserError(f"--{next(iter(cutting)).replace('_', '-')} says how to cut the data, and none is given.")
+    for values, key in sources:
+        values[key] = with_cutting(values[key], cutting)

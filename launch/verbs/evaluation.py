@@ -159,6 +159,9 @@ def evaluate(
         float | None, Option("Learn from this share of each class, such as 0.1.", "SHARE", DATA)
     ] = None,
     limit: options.Limit = None,
+    tile: options.Tile = None,
+    tile_scale: options.TileScale = None,
+    frame_interval: options.FrameInterval = None,
     image_size: options.EncoderImageSize = None,
     pairs: options.Pairs = None,
     rankings: options.Rankings = None,

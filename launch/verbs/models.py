@@ -68,6 +68,7 @@ class PredictResult(TypedDict):
     bad_files: int
     unreadable: dict[str, str]  # why each bad file is so, by its path
     other_files: int
+    maps: NotRequired[list[str]]  # the pictures that `map` asked for
 
 
 @verb
@@ -93,6 +94,9 @@ def fit(
     task: options.Task = None,
     folds: options.Folds = None,
     limit: options.Limit = None,
+    tile: options.Tile = None,
+    tile_scale: options.TileScale = None,
+    frame_interval: options.FrameInterval = None,
     image_size: options.EncoderImageSize = None,
     finetune: Annotated[
         bool, Option("Train the whole network, once for each fold and once on all the labels.", panel=TRAINING)
@@ -134,7 +138,11 @@ def predict(
     data: options.Data,
     *,
     out: None = None,
+    map: str | Path | None = None,
     limit: options.Limit = None,
+    tile: options.Tile = None,
+    tile_scale: options.TileScale = None,
+    frame_interval: options.FrameInterval = None,
     workers: options.Workers = None,
     address: options.Address = None,
     precision: str | None = None,
@@ -151,7 +159,11 @@ def predict(
     data: options.Data,
     *,
     out: str | Path,
+    map: str | Path | None = None,
     limit: options.Limit = None,
+    tile: options.Tile = None,
+    tile_scale: options.TileScale = None,
+    frame_interval: options.FrameInterval = None,
     workers: options.Workers = None,
     address: options.Address = None,
     precision: str | None = None,
@@ -179,7 +191,14 @@ def predict(
             required_in_shell=True,
         ),
     ] = None,
+    map: Annotated[
+        str | Path | None,
+        Option("Also draw the answers over each tiled image: in a .png file for one image, or in a folder.", "PATH"),
+    ] = None,
     limit: options.Limit = None,
+    tile: options.Tile = None,
+    tile_scale: options.TileScale = None,
+    frame_interval: options.FrameInterval = None,
     workers: options.Workers = None,
     address: options.Address = None,
     precision: Annotated[

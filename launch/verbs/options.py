@@ -49,6 +49,15 @@ Data = Annotated[
     ),
 ]
 Limit = Annotated[int | None, Option("Use a seeded subset of this many images.", "N", DATA)]
+Tile = Annotated[
+    int | None, Option("Cut large images into tiles of this side, and leave out the blank ones.", "PIXELS", DATA)
+]
+TileScale = Annotated[
+    float | None, Option("Cut the tiles at this share of the images' resolution, such as 0.25.", "SHARE", DATA)
+]
+FrameInterval = Annotated[
+    float | None, Option("The time between a video's frames. The default is 1, and 0 takes all.", "SECONDS", DATA)
+]
 Domain = Annotated[
     str | None,
     Option(

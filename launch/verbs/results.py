@@ -135,6 +135,17 @@ class UnreadableFile(TypedDict):
     reason: str
 
 
+class CurateResult(TypedDict):
+    """The files that `curate` wrote, and what became of the images."""
+
+    out: str
+    left_out: str
+    page: str
+    images: int  # that are kept
+    reasons: dict[str, int]  # how many are left out for each
+    outliers: int  # among the kept ones
+
+
 class PackResult(TypedDict):
     """A folder of shards."""
 

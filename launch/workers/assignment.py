@@ -34,6 +34,7 @@ class EmbeddingJob(Settings):
     normalisation: Normalisation
     loader: ExecutorName
     precision: str
+    sketches: bool = False  # Whether the features get the further columns that `curate` needs.
 
 
 class AllReduceJob(Settings):

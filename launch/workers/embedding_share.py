@@ -53,7 +53,7 @@ def embed_share(job: EmbeddingJob, layout: Layout, folder: RunFolder, world: Wor
         tuned_process(world.device, job.precision),
     ):
         batches = stream_outputs(
-            encoder, index, positions, job.loader, world.device, job.precision, bad_files.__setitem__
+            encoder, index, positions, job.loader, world.device, job.precision, bad_files.__setitem__, job.sketches
         )
         for batch_positions, features in batches:
             columns = [batch_positions.numpy(), as_lists(features).cast(_FEATURES_TYPE)]

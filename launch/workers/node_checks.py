@@ -24,6 +24,7 @@ from untaught.core.self_checks.accelerated_paths import FOR_INFERENCE, check_acc
 from untaught.data_pipeline.base.accelerated import KERNELS, accelerated
 from untaught.data_pipeline.base.errors import BadFile, UserError
 from untaught.data_pipeline.base.settings import Settings
+from untaught.data_pipeline.cutting.names import file_of
 from untaught.data_pipeline.decoding.formats import EXTENSIONS
 from untaught.data_pipeline.decoding.reader import open_picture
 from untaught.data_pipeline.executors.decoding_check import check_decoding
@@ -157,7 +158,7 @@ def _data(locations: list[str]) -> str:
 def _is_readable(location: str) -> bool:
     """An image must open. A shard or a table must exist, and be ours to read."""
     with suppress(OSError, BadFile):
-        if location.lower().endswith(EXTENSIONS):
+        if location.lower().endswith(EXTENSIONS) or location != file_of(location):
             with closing(Fetcher(index_of_files([location]))) as fetcher:
                 open_picture(fetcher.read(torch.tensor([0]))[0])
             return True

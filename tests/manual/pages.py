@@ -62,6 +62,8 @@ def shrunk(arguments):
         words.append("--image-size=28")  # Pretrained weights would bring their own, of 224 px.
     if verb == "evaluate" and "--image-size" in words:
         words = [*without(words, "--image-size"), "--image-size=28"]
+    if (verb == "pretrain" and "--tile" in words) or (verb == "curate" and not words[1].endswith(".npy")):
+        words.append("--image-size=28")
     if verb == "compare":
         length = ["--time=1s"] if "--time" in arguments else ["--max-steps=2"]
         words = [*words, *length, "--backbone=convnet_tiny", "--batch-size=8", "--no-baselines"]

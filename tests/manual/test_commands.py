@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 from data_sets import write_squares
+from measuring.raw_data import pan, write_video
 from pages import PAGES, blocks, shrunk, shrunk_python, untaught_commands
 from support import train
 
@@ -15,6 +16,7 @@ import untaught
 from untaught.core.contract.registry import load_method
 from untaught.data_pipeline.sources.synthetic import generate_images
 from untaught.launch.cli import main
+from untaught.launch.commands.curate.settings import STOCK_ENCODER
 
 pytestmark = pytest.mark.slow
 STOCK_MODELS = {"resnet18.a1_in1k": "resnet18.a1_in1k", "vit_small_patch14_dinov2": "vit_small_patch14_dinov2.lvd142m"}
@@ -28,6 +30,9 @@ def data(tmp_path_factory):
     for seed, (name, count) in enumerate({"images": 100, "train": 40, "test": 20}.items()):
         generate_images(folder / name, count, (16, 16), seed)
     write_squares(folder / "VOC2007")
+    generate_images(folder / "scenes", 2, (448, 672))
+    (folder / "videos").mkdir()
+    write_video(folder / "videos/a.mp4", pan(30))
     (folder / "pairs.csv").write_text("a,b\n" + "".join(f"{n}.jpg,{n + 10}.jpg\n" for n in range(90)))
     rankings = "".join(f"{n}.jpg,{n + 10 * gap}.jpg,{3 - gap}\n" for n in range(70) for gap in (1, 2, 3))
     (folder / "rankings.csv").write_text("query,item,relevance\n" + rankings)
@@ -52,6 +57,8 @@ def require_stock_models(text):
 
     if re.search(r'--methods?[ =][\w,]*\badapt\b|method="adapt"', text):
         text += load_method("adapt").recipe.init  # It starts from these weights without their being named.
+    if "untaught curate" in text:
+        text += STOCK_ENCODER
     for name, repository in STOCK_MODELS.items():
         if name in text:
             try:

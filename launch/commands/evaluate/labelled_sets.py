@@ -10,7 +10,8 @@ from rich.console import Console
 
 from untaught.data_pipeline.base.errors import UserError
 from untaught.data_pipeline.index.index import Index
-from untaught.data_pipeline.labels.labelled_set import LabelledSet, read_labelled_set
+from untaught.data_pipeline.labels.labelled_set import LabelledSet, read_labelled_set, with_piece_groups
+from untaught.data_pipeline.labels.piece_columns import piece_groups
 from untaught.data_pipeline.labels.targets import Task
 from untaught.data_pipeline.sources.discovery import Sources
 from untaught.launch.base.display import find_images
@@ -69,16 +70,12 @@ def read_held_out_as_runs_do(settings: Evaluation, encoders: Encoders) -> HeldOu
     """Like `read_held_out`, with exactly the images and classes that a training run takes from the same sources."""
 
     def with_groups(index: Index, role: Role) -> LabelledSet:
-        groups = None
-        if settings.group:
-            sources = sources_of(settings, role)
-            labelled = read_labelled_set(sources, index, None, settings.group, "classification")
-            if labelled.unlabelled:
-                raise UserError(
-                    f"{labelled.unlabelled:,} images of --{role} have no label. Remove them, or label them."
-                )
-            groups = labelled.groups
-        return LabelledSet(index, index.labels.numpy(), groups)
+        if not settings.group:
+            return with_piece_groups(LabelledSet(index, index.labels.numpy(), None))
+        labelled = read_labelled_set(sources_of(settings, role), index, None, settings.group, "classification")
+        if labelled.unlabelled:
+            raise UserError(f"{labelled.unlabelled:,} images of --{role} have no label. Remove them, or label them.")
+        return LabelledSet(index, index.labels.numpy(), labelled.groups)
 
     train = read_set(settings, "train", encoders.console)
     test = read_set(settings, "test", encoders.console)
@@ -123,9 +120,11 @@ def hold_out(train: LabelledSet, given: LabelledSet, encoders: Sequence[str], co
 
 
 def _refuse_shared_groups(train: LabelledSet, test: LabelledSet) -> None:
-    if train.groups is None or test.groups is None:
+    # A set of pieces from one source has no groups to be split by, and may still share that source with the other.
+    learnt, tested = (piece_groups(each.index) if each.groups is None else each.groups for each in (train, test))
+    if learnt is None or tested is None:
         return
-    shared = np.intersect1d(train.groups, test.groups)
+    shared = np.intersect1d(learnt, tested)
     if len(shared):
         raise UserError(
             f"{len(shared):,} of the groups of --test are also in --train, such as {str(shared[0])!r}, so a score "

@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from untaught.data_pipeline.base.errors import UserError
+from untaught.launch.settings.overrides import CUTTING
 from untaught.launch.settings.settings_by_verb import FINE_TUNING, SCORING
 
 
@@ -15,16 +16,16 @@ class Protocol(NamedTuple):
     uses: set[str]  # The settings that it reads. Any other is refused.
 
 
-_SPLITTING = {"data", "label", "group", "task", "shots", "draws", "folds", "label_fraction"}
+_SPLITTING = {"data", "label", "group", "task", "shots", "draws", "folds", "label_fraction", *CUTTING}
 
 PROTOCOLS = {
     "knn": Protocol("classification:knn", {*SCORING, "k", "temperature", *_SPLITTING}),
     "linear": Protocol("classification:linear", {*SCORING, "epochs", *_SPLITTING}),
-    "finetune": Protocol("finetune:finetune", {*FINE_TUNING, "label_fraction", "group", "domain"}),
+    "finetune": Protocol("finetune:finetune", {*FINE_TUNING, "label_fraction", "group", "domain", *CUTTING}),
     "multilabel": Protocol("multilabel:multilabel", {*SCORING, "epochs"}),
     "detect": Protocol("detect:detect", FINE_TUNING),
     "segment": Protocol("segment:segment", FINE_TUNING),
-    "retrieval": Protocol("retrieval:retrieval", {*SCORING, "k", "pairs", "rankings"}),
+    "retrieval": Protocol("retrieval:retrieval", {*SCORING, "k", "pairs", "rankings", *CUTTING}),
 }
 
 

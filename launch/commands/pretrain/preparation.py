@@ -24,6 +24,7 @@ from untaught.data_pipeline.survey.statistics import survey
 from untaught.data_pipeline.survey.units import UnitsCheck
 from untaught.launch.base.display import new_console
 from untaught.launch.guards.data_changes import note_inputs
+from untaught.launch.guards.large_images import mention_large_images
 from untaught.launch.guards.output_location import keep_out_of_data
 from untaught.launch.launchers.dispatch import require
 from untaught.launch.launchers.interface import Launcher, Offer
@@ -73,6 +74,8 @@ class Preparation:
         _refuse_labels_without_val(self.config)
         if not self.saved:
             keep_out_of_data(folder.index, self.config.data, self.index)
+            if not self.config.method.name.startswith("evaluate:"):  # Boxes and label maps cannot be tiled.
+                mention_large_images(self.index, self.config.image_size)
 
         self._val_index: Index | None = None
         self._val_labels: ValLabels | None = None  # for a new run, or where this command changes them

@@ -16,12 +16,11 @@ from torch import Tensor
 from untaught.core.assembly.config import Precision
 from untaught.core.formats.output_files import claim_file, writing_result
 from untaught.data_pipeline.base.errors import UserError
-from untaught.data_pipeline.index.index import Index
+from untaught.data_pipeline.index.index import Index, valid_text
 from untaught.data_pipeline.labels.columns import read_columns
 from untaught.data_pipeline.sources.vectors import read_vectors
 from untaught.data_pipeline.storage.files import as_path
 from untaught.launch.base.display import find_images, new_console
-from untaught.launch.commands.embed import valid_text
 from untaught.launch.commands.search.page import draw_page
 from untaught.launch.commands.search.saved_images import SavedImages
 from untaught.launch.guards.output_location import keep_out_of_data

@@ -1,18 +1,17 @@
 """From saved features back to the images that they were computed from."""
 
 import os
-import re
 
 import pyarrow as pa
 import torch
 from torch import Tensor
 
 from untaught.data_pipeline.base.errors import UserError
+from untaught.data_pipeline.cutting.names import file_of
 from untaught.data_pipeline.decoding.formats import EXTENSIONS
 from untaught.data_pipeline.index.index import Index
 from untaught.data_pipeline.sources.discovery import open_index
-
-_IN_A_SHARD = re.compile(r"(.+?\.(?:tar|parquet))/(.+)", re.IGNORECASE)
+from untaught.data_pipeline.sources.shard_members import IN_A_SHARD
 
 
 class SavedImages:
@@ -32,11 +31,12 @@ class SavedImages:
     def image(self, position: int) -> Index | None:
         """An index of that one image, or None if it is no longer there."""
         (path,) = self.paths(torch.tensor([position]))
-        in_a_shard = None if os.path.isfile(path) else _IN_A_SHARD.fullmatch(path)
+        in_a_shard = None if os.path.isfile(file_of(path)) else IN_A_SHARD.fullmatch(path)
         try:
             if in_a_shard:
                 return self._member(*in_a_shard.groups())
-            return open_index(path) if path.lower().endswith(EXTENSIONS) else None
+            is_piece = path != file_of(path)
+            return open_index(path) if is_piece or path.lower().endswith(EXTENSIONS) else None
         except UserError:  # Features outlive their images, and can still be searched.
             return None
 

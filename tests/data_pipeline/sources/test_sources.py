@@ -136,7 +136,7 @@ def test_remote_shards_resume_exactly_through_a_tiny_cache(forms, tmp_path, monk
         file.unlink()
     train(data, tmp_path / "run", max_steps=8, cache_size="30kB")
     assert_identical(contents(tmp_path / "run", 8), expected)
-    assert "shuffle: blocks" in (tmp_path / "run/config.yaml").read_text()
+    assert "shuffle: shares" in (tmp_path / "run/config.yaml").read_text()
     assert 0 < sum(file.stat().st_size for file in cache_folder("blocks").iterdir()) <= 30_000
 
 

@@ -1,0 +1,1 @@
+"""The mathematics of `curate`: near-duplicates, outliers and balanced samples."""
