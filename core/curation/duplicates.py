@@ -20,12 +20,14 @@ NEIGHBOURS = 10
 # By their pixels, two images are copies if their mismatch is below a share of what is usual between neighbours.
 _CANDIDATES = 5  # by the features, and as many again by the outlines
 _SHARE_OF_USUAL_MISMATCH = 0.3
-_LEAST_MISMATCH_LIMIT = 0.005  # Where nearly all images are repeats, what is usual says nothing.
+_LEAST_MISMATCH_LIMIT = 0.01  # Where nearly all images are repeats, what is usual says nothing.
 # By their features alone, if they are much nearer to each other than to their other neighbours.
 _SHARE_OF_OWN_SPACING = 0.3
 _SHARE_OF_USUAL_SPACING = 0.05  # An item with many copies has no other neighbours.
 _LEAST_DISTANCE_LIMIT = 1e-4
-_USUAL_QUANTILE = 0.75
+_USUAL_QUANTILE = 0.75  # among neighbours
+_RANDOM_QUANTILE = 0.05
+_RANDOM_PAIRS = 2048
 
 _WORTH_SHOWING = 3  # times the limit, which is also the most that a user may ask for
 _MOST_ROUNDS = 8
@@ -39,6 +41,10 @@ class Pairs(NamedTuple):
     earlier: np.ndarray  # [P]
     later: np.ndarray  # [P]
     scores: np.ndarray  # [P]
+
+    def where(self, mask: np.ndarray) -> "Pairs":
+        """Some of them."""
+        return Pairs(*(column[mask] for column in self))
 
 
 class Copies(NamedTuple):
@@ -62,55 +68,64 @@ class CopyFinder:
     sketches: np.ndarray | None
     seed: int
     advance: Callable[[int], None]  # moves a progress display on by so many pairs
-    _pixel_limit: float = 0.0
-    _least_distance_limit: float = 0.0
+    _limit: float = 0.0  # of the mismatch, or the least one of the distance; the first round settles it
 
     def find(self, rows: np.ndarray, neighbours: Neighbours, protected: int, strictness: float) -> Copies:
         """Copies among these rising `rows`, whose `neighbours` are given. Rows below `protected` always stay.
 
         An item goes only for one that stays, so a slow drift, as in a video, is thinned and not dropped whole.
         """
-        count = len(self.points)
-        copies = Copies.none(count)
-        spacings = np.zeros(count, np.float32)
+        copies = Copies.none(len(self.points))
+        spacings = np.zeros(len(self.points), np.float32)
         spacings[rows] = spacing(neighbours)
-        usual_spacing = float(np.quantile(spacings[rows], _USUAL_QUANTILE))
-        self._least_distance_limit = max(_SHARE_OF_USUAL_SPACING * usual_spacing, _LEAST_DISTANCE_LIMIT)
-
         for round_number in range(_MOST_ROUNDS):
-            pairs = self._scored_pairs(rows, neighbours, spacings)
-            pairs = Pairs(*(column[pairs.later >= protected] for column in pairs))
+            if self.sketches is None:
+                pairs = self._pairs_by_features(rows, neighbours, spacings, protected)
+            else:
+                pairs = self._pairs_by_pixels(rows, neighbours, protected)
             # An item that goes in a later round takes its own copies along, so it has to be closer.
-            limits = np.where((round_number == 0) | (pairs.earlier < protected), strictness, strictness / 2)
-            is_copy = pairs.scores < limits
+            own_limit = strictness / 2 if round_number else strictness
+            is_copy = pairs.scores < np.where(pairs.earlier < protected, max(strictness, 1), own_limit)
             _drop_copies(pairs, is_copy, copies)
+
             # Copies may have filled these items' lists of neighbours, and hidden further ones.
             involved = np.unique([pairs.earlier[is_copy], pairs.later[is_copy]])
-            rows = involved[copies.originals[involved] == NOT_A_COPY]
-            if len(rows) < 2:
+            survivors = involved[(copies.originals[involved] == NOT_A_COPY) & (involved >= protected)]
+            rows = np.concatenate([np.arange(protected), survivors])
+            if not len(survivors) or len(rows) < 2:
                 break
-            rows = np.union1d(rows, np.arange(protected))
             neighbours = nearest(self.points[rows], NEIGHBOURS, self.seed)
         return copies
 
-    def _scored_pairs(self, rows: np.ndarray, neighbours: Neighbours, spacings: np.ndarray) -> Pairs:
-        if self.sketches is None:
-            own = spacings[rows]
-            limits = _SHARE_OF_OWN_SPACING * np.minimum(own[:, None], own[neighbours.rows])
-            scores = neighbours.distances / np.maximum(limits, self._least_distance_limit)
-            items, ranks = np.nonzero(scores < _WORTH_SHOWING)
-            ends = np.sort([rows[items], rows[neighbours.rows[items, ranks]]], axis=0)
-            return Pairs(*ends, scores[items, ranks])
+    def _pairs_by_features(
+        self, rows: np.ndarray, neighbours: Neighbours, spacings: np.ndarray, protected: int
+    ) -> Pairs:
+        own = spacings[rows]
+        if not self._limit:
+            first, second = self._random_pairs(rows)
+            usual = _usual(own, np.linalg.norm(self.points[first] - self.points[second], axis=1))
+            self._limit = max(_SHARE_OF_USUAL_SPACING * usual, _LEAST_DISTANCE_LIMIT)
+        limits = _SHARE_OF_OWN_SPACING * np.minimum(own[:, None], own[neighbours.rows])
+        scores = neighbours.distances / np.maximum(limits, self._limit)
+        items, ranks = np.nonzero(scores < _WORTH_SHOWING)
+        earlier, later = np.sort([rows[items], rows[neighbours.rows[items, ranks]]], axis=0)
+        return Pairs(earlier, later, scores[items, ranks]).where(later >= protected)
 
+    def _pairs_by_pixels(self, rows: np.ndarray, neighbours: Neighbours, protected: int) -> Pairs:
         by_outline = nearest(self._outlines(rows), _CANDIDATES, self.seed)
         earlier, later = _distinct_pairs(rows, np.concatenate([neighbours.rows[:, :_CANDIDATES], by_outline.rows], 1))
+        earlier, later = earlier[later >= protected], later[later >= protected]
         mismatches = self._mismatches(earlier, later)
-        if not self._pixel_limit and len(mismatches):
-            usual = float(np.quantile(mismatches, _USUAL_QUANTILE))
-            self._pixel_limit = max(_SHARE_OF_USUAL_MISMATCH * min(usual, 1), _LEAST_MISMATCH_LIMIT)
-        scores = mismatches / (self._pixel_limit or 1)
-        shown = scores < _WORTH_SHOWING
-        return Pairs(earlier[shown], later[shown], scores[shown])
+        if not self._limit:
+            usual = _usual(mismatches, self._mismatches(*self._random_pairs(rows)))
+            self._limit = max(_SHARE_OF_USUAL_MISMATCH * min(usual, 1), _LEAST_MISMATCH_LIMIT)
+        scores = mismatches / self._limit
+        return Pairs(earlier, later, scores).where(scores < _WORTH_SHOWING)
+
+    def _random_pairs(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        generator = np.random.default_rng(self.seed)
+        first = generator.integers(0, len(rows), _RANDOM_PAIRS)
+        return rows[first], rows[(first + generator.integers(1, len(rows), _RANDOM_PAIRS)) % len(rows)]
 
     def _outlines(self, rows: np.ndarray) -> np.ndarray:
         assert self.sketches is not None
@@ -131,6 +146,15 @@ class CopyFinder:
 def spacing(neighbours: Neighbours) -> np.ndarray:
     """[N] The distance to the farthest of each item's neighbours."""
     return np.where(neighbours.rows < 0, 0, neighbours.distances).max(1)
+
+
+def _usual(of_neighbours: np.ndarray, of_random_pairs: np.ndarray) -> float:
+    """How far apart distinct images are at the least.
+
+    Where each image has many copies, the neighbours are those, and only random pairs show it.
+    """
+    of_random = float(np.quantile(of_random_pairs, _RANDOM_QUANTILE))
+    return max(float(np.quantile(of_neighbours, _USUAL_QUANTILE)), of_random) if len(of_neighbours) else of_random
 
 
 def _distinct_pairs(rows: np.ndarray, candidates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

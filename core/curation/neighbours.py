@@ -52,7 +52,27 @@ def project(read: Callable[[Tensor], Tensor], count: int, seed: int) -> np.ndarr
 
 
 def nearest(points: np.ndarray, count: int, seed: int) -> Neighbours:
-    """The `count` nearest of each of these points [N, D]. Beyond 50,000 points the search is approximate."""
+    """The `count` nearest of each of these points [N, D]. Beyond 50,000 points the search is approximate.
+
+    Of equal points, the first stands for all. It is the nearest neighbour of each of the others.
+    """
+    # Equal points would all share one cell, and each be compared with every other. So only the first is searched.
+    multipliers = np.random.default_rng(0).integers(0, 2**63, points.shape[1], np.uint64) * 2 + 1
+    parts = np.split(points.view(np.uint32), range(_ROWS_AT_ONCE, len(points), _ROWS_AT_ONCE))
+    hashes = np.concatenate([part @ multipliers for part in parts])
+    _, firsts, first_of_each = np.unique(hashes, return_index=True, return_inverse=True)
+    if len(firsts) == len(points):
+        return _search(points, count, seed)
+    found = _search(points[firsts], count, seed)
+    distances = found.distances[first_of_each]
+    rows = np.where(found.rows < 0, -1, firsts[found.rows]).astype(np.int32)[first_of_each]
+    is_repeat = firsts[first_of_each] != np.arange(len(points))
+    distances[is_repeat, 0] = 0
+    rows[is_repeat, 0] = firsts[first_of_each[is_repeat]]
+    return Neighbours(distances, rows)
+
+
+def _search(points: np.ndarray, count: int, seed: int) -> Neighbours:
     index = faiss.IndexFlatL2(points.shape[1]) if len(points) <= _MOST_FOR_EXACT_SEARCH else _in_cells(points, seed)
     index.add(points)
     distances = np.empty((len(points), count), np.float32)
@@ -60,7 +80,7 @@ def nearest(points: np.ndarray, count: int, seed: int) -> Neighbours:
     for start in range(0, len(points), _ROWS_AT_ONCE):
         part = slice(start, start + _ROWS_AT_ONCE)
         _, found = index.search(points[part], count + 1)
-        # Among many equal points, an item need not be its own first neighbour.
+        # With rounding, an item need not be its own first neighbour.
         is_itself = found == np.arange(start, start + len(found))[:, None]
         rows[part] = np.take_along_axis(found, is_itself.argsort(1, kind="stable")[:, :count], 1)
         # FAISS expands the square, which loses the small distances that matter most here.
@@ -72,7 +92,6 @@ def nearest(points: np.ndarray, count: int, seed: int) -> Neighbours:
 def _in_cells(points: np.ndarray, seed: int) -> faiss.Index:
     """An inverted file whose cells keep one size, however many there are. A graph finds the nearest cells."""
     centres = points[sample_positions(len(points), len(points) // _ROWS_PER_CELL, seed).numpy()]
-    centres = np.unique(centres, axis=0)
     graph = faiss.IndexHNSWFlat(points.shape[1], _GRAPH_DEGREE)
     threads = faiss.omp_get_max_threads()
     faiss.omp_set_num_threads(1)  # Threads would link the graph in another order each time.
@@ -83,3 +102,8 @@ def _in_cells(points: np.ndarray, seed: int) -> faiss.Index:
     index = faiss.IndexIVFFlat(graph, points.shape[1], len(centres))
     index.nprobe = _CELLS_SEARCHED
     return index
+
+
+def points_at(points: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Those at these rising rows. All of them are not copied, since they may take gigabytes."""
+    return points if len(rows) == len(points) else points[rows]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from untaught.core.assembly.encoder import Encoder
+from untaught.core.assembly.encoder import WHOLE, Encoder
 from untaught.core.curation.sketches import with_sketches
 from untaught.core.evaluation.fused_convnet import fuse_convnet
 from untaught.core.hardware.precision import autocast
@@ -73,12 +73,14 @@ def stream_outputs(
     `rows` are the index positions to go through. An image that cannot be read is left out, and `report` gets its
     position and the reason. An output that is one tensor comes in fp32, on the CPU. Whenever the GPU runs out of
     memory, the batch size is halved. On a CPU, a ConvNet is fused for all but a small data set. With `sketches`, the
-    features have the further columns of `with_sketches`.
+    network sees the whole of each image, and the features have the further columns of `with_sketches`.
     """
     threads = torch.get_num_threads()
     if device.type != "cpu":
         threads = min(threads, _MOST_THREADS_FOR_GPU)
     view = encoder.view.but(normalise=True)
+    if sketches:  # Two images that differ only at their edges are no copies.
+        view = WHOLE.but(size=view.size, interpolation=view.interpolation, normalise=True)
     loader = Loader(index, [view], encoder.normalisation, executor, device, threads, report=report)
     fused = None
     if device.type == "cpu":

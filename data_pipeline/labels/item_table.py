@@ -18,9 +18,9 @@ class ItemTable:
     """Each image's path, its label, the other columns of its manifest, and for a piece its source and place."""
 
     def __init__(self, data: Sources, index: Index) -> None:
-        self._index = index
+        self.index = index
         self._pieces = PieceColumns(index)
-        self._columns: dict[str, pa.Array] = {}
+        self.columns: dict[str, pa.Array] = {}
         given = read_columns(data, index)
         names = pa.array([valid_text(name) for name in index.classes], pa.string())
         labels = names.take(pa.array(index.labels.numpy(), mask=index.labels.numpy() == NO_LABEL))
@@ -29,26 +29,26 @@ class ItemTable:
             cells = given[label_column]
             given[label_column] = pc.if_else(pc.equal(cells, ""), pc.fill_null(labels, ""), cells)
         elif index.classes and not find_column(list(given), GROUP_COLUMNS):  # Groups are not repeated as labels.
-            self._columns["label"] = labels
+            self.columns["label"] = labels
         sample = spread_positions(len(index), _ROWS_COMPARED)
         own = self._pieces.take(sample)
         for name, column in given.items():
             if name in own and _as_text(own[name]).equals(column.take(sample.numpy()).cast(pa.string())):
                 continue  # The manifest is an earlier result.
             is_taken = plain(name) in ("path", "embedding") or name in own
-            self._columns[f"original_{name}" if is_taken else name] = as_numbers_if_exact(column)
+            self.columns[f"original_{name}" if is_taken else name] = as_numbers_if_exact(column)
 
     @property
     def is_ascii(self) -> bool:
         """Whether the labels and the manifest's columns are plain ASCII."""
-        texts = [column for column in self._columns.values() if pa.types.is_string(column.type)]
+        texts = [column for column in self.columns.values() if pa.types.is_string(column.type)]
         are_ascii = (pc.all(pc.string_is_ascii(column), min_count=0).as_py() for column in texts)
-        return "".join(self._columns).isascii() and all(are_ascii)
+        return "".join(self.columns).isascii() and all(are_ascii)
 
     def take(self, positions: Tensor) -> pa.Table:
         """The rows of these items."""
-        paths = [valid_text(path) for path in self._index.locations(positions)]
-        given = {name: column.take(positions.numpy()) for name, column in self._columns.items()}
+        paths = [valid_text(path) for path in self.index.locations(positions)]
+        given = {name: column.take(positions.numpy()) for name, column in self.columns.items()}
         return pa.table({"path": paths} | self._pieces.take(positions) | given)
 
 

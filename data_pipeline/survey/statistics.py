@@ -39,6 +39,11 @@ class Survey:
     thumbnails: list[np.ndarray]  # [H, W, C] each, in the file's own type.
     ranges: list[np.ndarray]  # [2, C] each: a deep image's lowest and highest values.
 
+    @property
+    def is_deep(self) -> bool:
+        """Whether most of the images have more than 8 bits."""
+        return 2 * sum(pixels.dtype != np.uint8 for pixels in self.thumbnails) > len(self.thumbnails)
+
     def normalisation(self, channels: int | None = None, given: dict[str, Any] | None = None) -> Normalisation:
         """ImageNet's for 8-bit RGB, and measured for anything else. `given` may hold the user's black and white."""
         channels = channels or self.channels

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,10 +57,12 @@ def run_curation(launcher: Launcher, asked: dict[str, Any], quiet: bool) -> dict
         normalisation = None
         if index.holds_vectors:
             pool = pool_of_vectors(sets, settings.seed)
+            index = sets[-1] = _named_by_paths(index, items)
         else:
-            runner = Runner(_with_image_size(settings, index), launcher, console)
+            sample = survey(index)
+            runner = Runner(_with_image_size(settings, sample.side), launcher, console)
             mention_large_images(index, runner.encoder.image_size)
-            pool = pool_of_images(sets, runner, lifetime)
+            pool = pool_of_images(sets, runner, sample.is_deep, lifetime)
             unreadable, normalisation = runner.unreadable, runner.encoder.normalisation
         rows = Rows(sets, pool.positions)
         verdicts = judge(pool, rows.of_test, settings, console)
@@ -75,6 +78,9 @@ def run_curation(launcher: Launcher, asked: dict[str, Any], quiet: bool) -> dict
         write_csv(partial, _left_out(index, of_items, rows, verdicts, unreadable), is_ascii)
     with writing_result(files.page) as partial:
         partial.write_text(draw_page(rows, verdicts, counts, settings, normalisation), "utf-8")
+    if not counts[Verdict.KEPT]:
+        reason = max(counts, key=counts.__getitem__).reason
+        raise UserError(f"No image is kept, and the most frequent reason is '{reason}'. See {files.page}.")
     return {
         "out": str(files.kept),
         "left_out": str(files.left_out),
@@ -99,13 +105,23 @@ def _check_kinds(sets: list[Index], settings: Curation) -> None:
         raise UserError("The data is feature vectors already, so --encoder and --image-size have no use.")
 
 
-def _with_image_size(settings: Curation, index: Index) -> Curation:
+def _with_image_size(settings: Curation, side: int) -> Curation:
     """The stock encoder's own 518 px would take many times as long, and find no more."""
     if settings.image_size or "encoder" in settings.model_fields_set:
         return settings
     smallest, largest = _STOCK_SIZES
-    size = min(max(survey(index).side // _PATCH * _PATCH, smallest), largest)
+    size = min(max(side // _PATCH * _PATCH, smallest), largest)
     return settings.model_copy(update={"image_size": size})
+
+
+def _named_by_paths(features: Index, items: ItemTable) -> Index:
+    """Features go by an `id` column if they have one, and a manifest needs their images' paths."""
+    paths = items.columns.pop("original_path", None)
+    if paths is None:
+        return features
+    items.columns["id"] = pa.array(map(valid_text, features.names()))
+    items.index = replace(features, paths=paths.cast(pa.string()).cast(pa.large_binary()))
+    return items.index
 
 
 def _verdict_of_each_item(index: Index, pool: Pool, verdicts: Verdicts) -> np.ndarray:

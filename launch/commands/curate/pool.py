@@ -23,6 +23,8 @@ from untaught.data_pipeline.storage.cache import cache_folder
 from untaught.data_pipeline.storage.files import naming_write_errors
 from untaught.launch.inference.runner import Runner
 
+_CONSTANT = 1e-3  # a standard deviation, where white is 255
+
 
 class Pool(NamedTuple):
     """The rows of all the sets together."""
@@ -68,7 +70,7 @@ def pool_of_vectors(sets: Sequence[Index], seed: int) -> Pool:
     return Pool(positions, project(read, starts[-1], seed), None, np.zeros(starts[-1], bool))
 
 
-def pool_of_images(sets: Sequence[Index], runner: Runner, lifetime: ExitStack) -> Pool:
+def pool_of_images(sets: Sequence[Index], runner: Runner, is_deep: bool, lifetime: ExitStack) -> Pool:
     """Runs the encoder. The files on the disk have no names, and go when `lifetime` closes."""
     folder = cache_folder("scratch")
     features_file = lifetime.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
@@ -82,7 +84,9 @@ def pool_of_images(sets: Sequence[Index], runner: Runner, lifetime: ExitStack) -
                 features_file.write(F.normalize(features).half().numpy().tobytes())
                 sketches_file.write(sketches.pixels.tobytes())
             own_positions.append(batch_positions)
-            blanks.append(are_blank(sketches.levels[:, :2], sketches.levels[:, 2:]))
+            means, deviations = sketches.levels[:, :2], sketches.levels[:, 2:]
+            # With more than 8 bits, a faint signal may still be a good one.
+            blanks.append(deviations[:, 0] < _CONSTANT if is_deep else are_blank(means, deviations))
 
     is_blank = np.concatenate(blanks)
     stored = _mapped(features_file, np.float16).reshape(len(is_blank), -1)

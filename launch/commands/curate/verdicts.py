@@ -8,11 +8,12 @@ from rich.console import Console
 
 from untaught.core.curation.balancing import balanced_order
 from untaught.core.curation.duplicates import NEIGHBOURS, NOT_A_COPY, Copies, CopyFinder, spacing
-from untaught.core.curation.neighbours import nearest
+from untaught.core.curation.neighbours import nearest, points_at
 from untaught.launch.base.display import counting
 from untaught.launch.commands.curate.pool import Pool
 from untaught.launch.commands.curate.settings import Curation
 
+_MOSTLY_UNCHANGED = 0.98  # If so many rows stay, their neighbours are not searched again.
 _DEVIATIONS_PER_MAD = 1.4826  # in a normal distribution
 
 
@@ -53,15 +54,20 @@ def judge(pool: Pool, test_rows: int, settings: Curation, console: Console) -> V
 
     copies = Copies.none(count)
     remoteness = np.zeros(count, np.float32)
-    if len(rows) > 1:
-        with counting(console, "Comparing") as advance:
-            neighbours = nearest(pool.points[rows], NEIGHBOURS, settings.seed)
+    with counting(console, "Comparing") as advance:
+        neighbours = nearest(points_at(pool.points, rows), NEIGHBOURS, settings.seed) if len(rows) > 1 else None
+        if neighbours and (settings.duplicates or test_rows):
             finder = CopyFinder(pool.points, pool.sketches, settings.seed, advance)
             copies = finder.find(rows, neighbours, test_rows, settings.duplicates)
         is_copy = copies.originals != NOT_A_COPY
         verdicts[is_copy] = np.where(copies.originals[is_copy] < test_rows, Verdict.TOO_LIKE_TEST, Verdict.DUPLICATE)
-        stays = verdicts[rows] == Verdict.KEPT
-        remoteness[rows[stays]] = _in_deviations(spacing(neighbours)[stays])
+
+        stays = (is_data & (verdicts == Verdict.KEPT))[rows]
+        if neighbours and stays.sum() > 1:
+            spacings = spacing(neighbours)[stays]
+            if stays.mean() < _MOSTLY_UNCHANGED:  # An image's own copies would make it look ordinary.
+                spacings = spacing(nearest(pool.points[rows[stays]], NEIGHBOURS, settings.seed))
+            remoteness[rows[stays]] = _in_deviations(spacings)
 
     is_outlier = (remoteness > settings.outliers) & is_data
     clusters = None

@@ -91,6 +91,25 @@ def test_features_lose_their_copies_and_a_sample_of_them_is_balanced(tmp_path):
         assert shares.sum() == pytest.approx(1) and shares[0] < 0.5 and shares.min() > 0
 
 
+def test_bursts_of_one_scene_each_keep_one_image(encoder, tmp_path):
+    (tmp_path / "data").mkdir()
+    rng = np.random.default_rng(0)
+    for number in range(30 * 12):
+        noisy = scene(32, 32, number % 30) + rng.normal(0, 6, (32, 32, 3))
+        Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(tmp_path / f"data/{number:03}.png")
+    result = untaught.curate(tmp_path / "data", out=tmp_path / "kept.csv", encoder=encoder, **QUIETLY)
+    assert open_index(result["out"]).names() == [f"{tmp_path}/data/{number:03}.png" for number in range(30)]
+
+
+def test_features_with_ids_give_a_manifest_of_their_images(messy, encoder, tmp_path):
+    pd.DataFrame({"path": list(messy.glob("data/a/*")), "id": range(100, 140)}).to_csv(tmp_path / "a.csv", index=False)
+    saved = untaught.embed(encoder, tmp_path / "a.csv", out=tmp_path / "a.parquet", **QUIETLY)
+    result = untaught.curate(saved, out=tmp_path / "kept.csv", keep=5, quiet=True)
+    assert untaught.inspect(result, quiet=True)["readable"] == 5 and pd.read_csv(result["out"]).id.min() >= 100
+    with pytest.raises(UserError, match="No image is kept"):
+        untaught.curate(saved, out=tmp_path / "kept.csv", against=saved, duplicates=0, quiet=True)
+
+
 def test_it_replaces_nothing_of_the_users(messy, encoder, tmp_path):
     shutil.copy(messy / "data/z/broken.png", tmp_path / "kept.html")
     for out, cause in (("kept.csv", "kept.html exists"), ("kept.txt", "must end in .csv")):
