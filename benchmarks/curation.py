@@ -55,26 +55,27 @@ def write_manifest(file, paths):
 
 
 def balance(scratch, data, *dominant):
-    """All 800 images of one class and 200 of the others. SimCLR trains on 250 of them, and is scored on all classes."""
-    by_class = pd.Series(files_of(f"{data}/train")).groupby(lambda number: number // 800)
-    by_class = {Path(files.iloc[0]).parent.name: files.tolist() for _, files in by_class}
-    print("| Dominant class | Its share of the sample | kNN, curated | kNN, random |\n|---|---|---|---|")
-    for seed, name in enumerate(dominant or sorted(by_class)[::3]):
+    """Four fifths of a pool are one class. SimCLR trains on a fifth of the pool, and is scored on all classes."""
+    by_class = {folder.name: files_of(folder) for folder in sorted(Path(data, "train").iterdir())}
+    print("| Dominant class | Pool | Its share of the sample | kNN, curated | kNN, random |\n|---|---|---|---|---|")
+    for seed, name in enumerate(dominant or list(by_class)[::3]):
         rng = np.random.default_rng(seed)
+        frequent = by_class[name][:2400]
         others = [file for other, files in by_class.items() if other != name for file in files]
-        pool = [*by_class[name], *rng.choice(others, 200, replace=False)]
+        pool = [*frequent, *rng.choice(others, len(frequent) // 4, replace=False)]
+        keep = len(pool) // 5
         curated = untaught.curate(
-            write_manifest(scratch / "pool.csv", pool), out=scratch / "kept.csv", keep=250, quiet=True
+            write_manifest(scratch / "pool.csv", pool), out=scratch / "kept.csv", keep=keep, quiet=True
         )
-        share = pd.read_csv(curated["out"]).path.isin(by_class[name]).mean()
+        share = pd.read_csv(curated["out"]).path.isin(frequent).mean()
         scores = []
-        for kind, sample in enumerate([curated, write_manifest(scratch / "random.csv", rng.choice(pool, 250, False))]):
-            length = {"max_steps": 300, "batch_size": 64, "fast": True, "domain": "overhead", "seed": seed}
+        for kind, sample in enumerate([curated, write_manifest(scratch / "random.csv", rng.choice(pool, keep, False))]):
+            length = {"max_steps": 300, "batch_size": 64, "fast": True, "backbone": "convnet_tiny", "seed": seed}
             run = untaught.pretrain(sample, out=scratch / f"{name}-{kind}", **length, **UNTRACKED)
             scores.append(
                 untaught.evaluate("knn", run, train=f"{data}/train", test=f"{data}/test", **UNTRACKED)["top1"]
             )
-        print(f"| {name} | {share:.0%} | {scores[0]:.1f} | {scores[1]:.1f} |", flush=True)
+        print(f"| {name} | {len(pool):,} | {share:.0%} | {scores[0]:.1f} | {scores[1]:.1f} |", flush=True)
 
 
 def labels(scratch, data):

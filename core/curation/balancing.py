@@ -14,10 +14,12 @@ from sklearn.cluster import kmeans_plusplus
 
 from untaught.data_pipeline.index.index import sample_positions
 
-_ITEMS_PER_LEAF = 4
+_MOST_TO_LABEL = 100
+_ITEMS_PER_LEAF = 2
+_LEAVES_PER_CHOSEN = 2
 _MOST_LEAVES = 4096
-_BRANCHING = 3
-_TOP_CLUSTERS = 50
+_BRANCHING = 2
+_TOP_CLUSTERS = 12
 _POINTS_PER_SEED = 4
 _FEWEST_TO_SEED_FROM = 4096
 _ITERATIONS = 15
@@ -57,8 +59,10 @@ def balanced_order(points: np.ndarray, count: int, seed: int) -> tuple[np.ndarra
 
 def _level_sizes(items: int, count: int) -> list[int]:
     """From the leaves to the top."""
-    leaves = min(items // _ITEMS_PER_LEAF, _MOST_LEAVES)
-    sizes = [min(count, _TOP_CLUSTERS, items)]
+    if count <= _MOST_TO_LABEL:  # More levels would spend so few labels on oddities.
+        return [min(count, items)]
+    leaves = min(items // _ITEMS_PER_LEAF, _LEAVES_PER_CHOSEN * count, _MOST_LEAVES)
+    sizes = [min(_TOP_CLUSTERS, items)]
     while sizes[0] * _BRANCHING <= leaves:
         sizes.insert(0, sizes[0] * _BRANCHING)
     return sizes
@@ -78,4 +82,5 @@ def _cluster(points: np.ndarray, count: int, seed: int) -> _Level:
     centres, _ = kmeans_plusplus(sample, count, random_state=seed % 2**31, n_local_trials=2)
     kmeans.train(points, init_centroids=centres)
     distances, clusters = kmeans.assign(points)
+    assert kmeans.centroids is not None
     return _Level(clusters, distances, kmeans.centroids)

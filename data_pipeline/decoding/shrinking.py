@@ -13,7 +13,7 @@ def shrink(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     if pixels.shape[:2] == (height, width):
         return pixels
     if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
-        return np.atleast_3d(resize_8_bit(pixels, height, width))
+        return np.atleast_3d(np.asarray(resize_8_bit(pixels, height, width)))
     return shrink_deep(pixels, height, width)
 
 

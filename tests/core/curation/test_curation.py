@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from scipy.spatial.distance import cdist, pdist
 
 from untaught.core.curation import neighbours
+from untaught.core.curation.balancing import balanced_order
 from untaught.core.curation.duplicates import NEIGHBOURS, NOT_A_COPY, CopyFinder
 from untaught.core.curation.sketches import SIDE, with_sketches, without_sketches
 
@@ -48,3 +49,11 @@ def test_every_copy_has_a_close_original_that_stays_and_a_drift_is_only_thinned(
     copies = np.flatnonzero(originals != NOT_A_COPY)
     assert (originals[1300:] == 3).all() and (originals[originals[copies]] == NOT_A_COPY).all()
     assert 20 < (originals[1000:1300] == NOT_A_COPY).sum() < 150
+
+
+def test_a_small_sample_is_the_most_typical_item_of_each_kind():
+    rng = np.random.default_rng(0)
+    kinds = np.repeat(np.arange(8), 60)
+    points = (20 * rng.normal(size=(8, 16))[kinds] + rng.normal(size=(480, 16))).astype(np.float32)
+    centres = [points[kinds == kind].mean(0) for kind in range(8)]
+    assert set(balanced_order(points, 8, seed=0)[0][:8]) == set(cdist(centres, points).argmin(1))
