@@ -94,7 +94,7 @@ def test_embedding_fuses_only_what_keeps_its_features(photos, monkeypatch, kind,
 
     used, outputs = [], features._outputs
     monkeypatch.setattr(features, "_FEWEST_PIXELS_TO_FUSE", 0)
-    monkeypatch.setattr(features, "_outputs", lambda *given: used.append(given[1]) or outputs(*given))
+    monkeypatch.setattr(features, "_outputs", lambda *given, **named: used.append(given[1]) or outputs(*given, **named))
     torch.testing.assert_close(embed(), expected)
     assert (used[-1] is not encoder.network) == is_fused
     assert torch.get_num_threads() == threads

@@ -83,5 +83,6 @@ def test_a_fast_comparison_of_0_5_0_keeps_its_network_and_a_new_seed_its_recipe(
 def test_fine_tuning_a_stock_model_keeps_the_description_that_it_started_with(config):
     method = {"name": "evaluate:finetune", "encoder": json.dumps({"arguments": {}})}
     saved = config.but(init="vit_small_patch16_dinov3", method=method)
-    asked = {"init": saved.init, "method": method | {"encoder": json.dumps({"arguments": {"global_pool": "token"}})}}
+    rebuilt = method | {"encoder": json.dumps({"arguments": {"global_pool": "token"}})}
+    asked = {"data": saved.data, "init": saved.init, "method": rebuilt}
     assert keep_earlier_choices(saved, asked)["method"] == method

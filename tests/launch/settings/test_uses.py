@@ -15,6 +15,7 @@ from untaught.data_pipeline.sources.synthetic import generate_images
 from untaught.launch import (
     check_method,
     compare,
+    curate,
     doctor,
     embed,
     evaluate,
@@ -29,6 +30,7 @@ from untaught.launch import (
 from untaught.launch.commands.evaluate.registry import protocol_uses
 from untaught.launch.commands.evaluate.settings import Evaluation
 from untaught.launch.settings import settings_by_verb
+from untaught.launch.settings.overrides import CUTTING
 
 USES = settings_by_verb.USES | protocol_uses()
 EVERY_SETTING = sorted({*RunConfig.model_fields, *Evaluation.model_fields, "method.other", "backbone.other"})
@@ -36,6 +38,7 @@ EVERY_SETTING = sorted({*RunConfig.model_fields, *Evaluation.model_fields, "meth
 ELSEWHERE = {"timeout", "restarts", "gpu_type", "cpus_per_worker", "kernels", "gpu_decoding", "experiment"}
 ELSEWHERE |= {"frozen_cache"}  # test_adapt.py gives it
 FROM_A_MAPPING = {"origin", "collapse_patience"}  # test_from.py and test_monitors.py give these
+FROM_A_MAPPING |= set(CUTTING)  # They become a part of each source's name.
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +60,7 @@ def verbs(images, tmp_path_factory):
         "doctor": doctor,
         "embed": partial(embed, run, images, out=folder / "features.npy", quiet=True),
         "search": partial(search, run, images, like=images / "dots", out=folder / "found.html", quiet=True),
+        "curate": partial(curate, images, encoder=run, out=folder / "kept.csv", quiet=True),
         "report": partial(report, run, quiet=True),
         **{verb: partial(evaluate, verb.split()[1], run, **scoring) for verb in USES if verb.startswith("evaluate")},
     }
@@ -74,7 +78,7 @@ def test_a_setting_that_the_verb_does_not_use_is_refused(verbs, verb):
 
 SMALL = {"backbone": "convnet_tiny", "batch_size": 16}
 GIVEN = {"pretrain": QUICK, "plan": SMALL | {"max_steps": 3}, "preview": SMALL, "embed": {}, "report": {}}
-GIVEN |= {"predict": {}, "search": {"top": 1}}
+GIVEN |= {"predict": {}, "search": {"top": 1}, "curate": {"keep": 5}}
 GIVEN |= {f"evaluate {protocol}": {} for protocol in ("knn", "linear", "retrieval")}
 
 
