@@ -55,9 +55,12 @@ def write_manifest(file, paths):
 
 
 def balance(scratch, data, *dominant):
-    """Four fifths of a pool are one class. SimCLR trains on a fifth of the pool, and is scored on all classes."""
+    """Four fifths of a pool are one class. SimCLR trains on a fifth of the pool, and is scored on all classes.
+
+    A sample that the labels balance shows the most that balancing can gain.
+    """
     by_class = {folder.name: files_of(folder) for folder in sorted(Path(data, "train").iterdir())}
-    print("| Dominant class | Pool | Its share of the sample | kNN, curated | kNN, random |\n|---|---|---|---|---|")
+    print("| Dominant class | Pool | Its share of the sample | Curated | Random | By labels |\n" + "|---" * 6 + "|")
     for seed, name in enumerate(dominant or list(by_class)[::3]):
         rng = np.random.default_rng(seed)
         frequent = by_class[name][:2400]
@@ -68,21 +71,26 @@ def balance(scratch, data, *dominant):
             write_manifest(scratch / "pool.csv", pool), out=scratch / "kept.csv", keep=keep, quiet=True
         )
         share = pd.read_csv(curated["out"]).path.isin(frequent).mean()
+        random = write_manifest(scratch / "random.csv", rng.choice(pool, keep, False))
+        of_frequent = keep // len(by_class)
+        even = [*rng.choice(frequent, of_frequent, False), *pool[len(frequent) :][: keep - of_frequent]]
         scores = []
-        for kind, sample in enumerate([curated, write_manifest(scratch / "random.csv", rng.choice(pool, keep, False))]):
+        for kind, sample in enumerate([curated, random, write_manifest(scratch / "even.csv", even)]):
             length = {"max_steps": 300, "batch_size": 64, "fast": True, "backbone": "convnet_tiny", "seed": seed}
             run = untaught.pretrain(sample, out=scratch / f"{name}-{kind}", **length, **UNTRACKED)
             scores.append(
                 untaught.evaluate("knn", run, train=f"{data}/train", test=f"{data}/test", **UNTRACKED)["top1"]
             )
-        print(f"| {name} | {len(pool):,} | {share:.0%} | {scores[0]:.1f} | {scores[1]:.1f} |", flush=True)
+        print(f"| {name} | {len(pool):,} | {share:.0%} | " + " ".join(f"{x:.1f} |" for x in scores), flush=True)
 
 
 def labels(scratch, data):
-    """50 of 4,000 training images are labelled. A linear classifier on the stock features is scored on the test set."""
+    """50 images of a pool are labelled. A linear classifier on the stock features is scored on the test set.
+
+    Each seed has its own pool, which is half of 8,000 training images.
+    """
     embedding = {"image_size": 112, "precision": "auto", "quiet": True}
-    saved = untaught.embed(STOCK_ENCODER, f"{data}/train", out=scratch / "pool.npy", limit=4000, **embedding)
-    features, table = np.load(saved["out"]), pd.read_json(scratch / "pool.paths.jsonl", lines=True)
+    features, table = untaught.embed(STOCK_ENCODER, f"{data}/train", limit=8000, **embedding)
     test = untaught.embed(STOCK_ENCODER, f"{data}/test", **embedding)
 
     def score(rows):
@@ -91,9 +99,11 @@ def labels(scratch, data):
 
     chosen, random = [], []
     for seed in range(10):
-        kept = untaught.curate(saved, out=scratch / "kept.csv", keep=50, seed=seed, quiet=True)["out"]
-        chosen.append(score(np.flatnonzero(table.path.isin(pd.read_csv(kept).path))))
-        random.append(score(np.random.default_rng(seed).choice(len(table), 50, replace=False)))
+        pool = np.random.default_rng(seed).choice(len(table), len(table) // 2, replace=False)
+        np.save(scratch / "pool.npy", features[pool])
+        kept = untaught.curate(scratch / "pool.npy", out=scratch / "kept.csv", keep=50, seed=seed, quiet=True)["out"]
+        chosen.append(score(pool[pd.read_csv(kept).path]))
+        random.append(score(pool[:50]))
     for name, scores in (("chosen", chosen), ("random", random)):
         print(f"{name}: {np.mean(scores):.1f} ± {np.std(scores, ddof=1):.1f}")
 

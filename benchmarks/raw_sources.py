@@ -2,7 +2,7 @@
 
 python benchmarks/raw_sources.py slide data/histology [SIDE]
 python benchmarks/raw_sources.py video data/imagenet-sample
-python benchmarks/raw_sources.py machines data/imagenet-sample
+python benchmarks/raw_sources.py machines data/imagenet-sample [IMAGES]
 """
 
 import os
@@ -102,10 +102,10 @@ def video(scratch, data):
         shutil.rmtree(files)
 
 
-def machines(scratch, data, count=4):
+def machines(scratch, data, images=5000, count=4):
     """Four workers with a cache each train for one epoch. A `file://` URL is read as any store is."""
     files = files_of(data)
-    for number in range(5000):
+    for number in range(int(images)):
         (link := scratch / f"data/{number // 500}/{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(files[number % len(files)])
     shards = pack(scratch / "data", out=scratch / "shards", shard_size=500, quiet=True)["out"]

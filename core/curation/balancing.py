@@ -12,6 +12,7 @@ import faiss
 import numpy as np
 from sklearn.cluster import kmeans_plusplus
 
+from untaught.core.curation.covering import covering_order
 from untaught.data_pipeline.index.index import sample_positions
 
 _MOST_TO_LABEL = 100
@@ -37,8 +38,10 @@ class _Level(NamedTuple):
 def balanced_order(points: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows of these points [N, D] in an order of which the first `count` are the sample, and each row's cluster.
 
-    A small sample has one typical item of each cluster, so it suits labelling.
+    A small sample is for labelling. Balancing would spend so few labels on oddities, so it covers the data instead.
     """
+    if count <= _MOST_TO_LABEL:
+        return covering_order(points, count, seed)
     levels = []
     below = points
     for size in _level_sizes(len(points), count):
@@ -59,8 +62,6 @@ def balanced_order(points: np.ndarray, count: int, seed: int) -> tuple[np.ndarra
 
 def _level_sizes(items: int, count: int) -> list[int]:
     """From the leaves to the top."""
-    if count <= _MOST_TO_LABEL:  # More levels would spend so few labels on oddities.
-        return [min(count, items)]
     leaves = min(items // _ITEMS_PER_LEAF, _LEAVES_PER_CHOSEN * count, _MOST_LEAVES)
     sizes = [min(_TOP_CLUSTERS, items)]
     while sizes[0] * _BRANCHING <= leaves:

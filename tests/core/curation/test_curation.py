@@ -51,9 +51,22 @@ def test_every_copy_has_a_close_original_that_stays_and_a_drift_is_only_thinned(
     assert 20 < (originals[1000:1300] == NOT_A_COPY).sum() < 150
 
 
-def test_a_small_sample_is_the_most_typical_item_of_each_kind():
+def test_a_small_sample_is_that_of_a_float64_greedy_search_and_has_each_kind():
     rng = np.random.default_rng(0)
-    kinds = np.repeat(np.arange(8), 60)
-    points = (20 * rng.normal(size=(8, 16))[kinds] + rng.normal(size=(480, 16))).astype(np.float32)
-    centres = [points[kinds == kind].mean(0) for kind in range(8)]
-    assert set(balanced_order(points, 8, seed=0)[0][:8]) == set(cdist(centres, points).argmin(1))
+    kinds = np.repeat(np.arange(8), 25)
+    points = (5 * rng.normal(size=(8, 16))[kinds] + rng.normal(size=(200, 16))).astype(np.float32)
+    scaled = (points - points.mean(0, np.float64)) / points.std(0, np.float64) ** 0.5
+    squared = 2 * cdist(scaled, scaled, "cosine")
+    similarities = np.exp(-squared / np.median(squared))
+    expected = []
+    for _ in range(8):
+        expected.append(max(range(200), key=lambda row: similarities[[*expected, row]].max(0).sum()))
+
+    order, clusters = balanced_order(points, 8, seed=0)
+    assert list(order[:8]) == expected and sorted(order) == list(range(200))
+    assert (kinds[order[clusters]] == kinds).all()
+
+
+@pytest.mark.parametrize("items", [1, 2, 30])
+def test_a_small_sample_of_equal_items_has_each_once(items):
+    assert sorted(balanced_order(np.ones((items, 4), np.float32), 5, seed=0)[0]) == list(range(items))

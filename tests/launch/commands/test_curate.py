@@ -85,10 +85,10 @@ def test_features_lose_their_copies_and_a_sample_of_them_is_balanced(tmp_path):
     assert left_out >= set(range(2000, 2032)) and len(left_out) < 32 + 10
     assert pd.read_csv(result["out"], index_col="path").outlier[2032]
 
-    for count in (18, 300):
+    for count, most_frequent in ((18, 0.6), (300, 0.5)):
         untaught.curate(tmp_path / "a.npy", out=tmp_path / "kept.csv", keep=count, quiet=True)
         shares = np.bincount(kinds[pd.read_csv(tmp_path / "kept.csv").path], minlength=9) / count
-        assert shares.sum() == pytest.approx(1) and shares[0] < 0.5 and shares.min() > 0
+        assert shares.sum() == pytest.approx(1) and shares[0] < most_frequent and shares.min() > 0
 
 
 def test_bursts_of_one_scene_each_keep_one_image(encoder, tmp_path):
