@@ -39,6 +39,7 @@ from untaught.launch.guards.output_location import keep_out_of_data
 
 _JPEG_FORMATS = ("JPEG", "MPO")
 _IMAGES_AT_ONCE = 32
+_SMALL_FILE_BYTES = 2**13  # A smaller file is not worth handing to another thread.
 _BAD_FILES = "bad-files.jsonl"
 
 BadFileRecord = dict[str, str]  # Its `path` and the `reason`.
@@ -73,8 +74,12 @@ def run_packing(settings: Packing, out: str | Path, quiet: bool) -> dict[str, An
     shard_count = math.ceil(len(index) / settings.shard_size)
     with exclusively(folder):
         _write_plan(folder, index, settings)
-        with counting(console, "Packing", len(index)) as advance, closing(Fetcher(index)) as fetcher:
-            packer = _ShardPacker(fetcher, settings, folder, advance)
+        with (
+            counting(console, "Packing", len(index)) as advance,
+            closing(Fetcher(index)) as fetcher,
+            ThreadPoolExecutor(settings.workers) as encoders,
+        ):
+            packer = _ShardPacker(fetcher, settings, folder, advance, encoders)
             pool = ThreadPoolExecutor(settings.workers)
             try:
                 shards = list(pool.map(packer.pack, range(shard_count)))
@@ -130,6 +135,7 @@ class _ShardPacker:
     settings: Packing
     folder: Path
     advance: Advance
+    encoders: ThreadPoolExecutor  # Shared by all shards, so that a single shard also uses every core.
 
     def pack(self, number: int) -> _PackedShard:
         """Writes one shard and its receipt, unless it is up to date."""
@@ -169,16 +175,22 @@ class _ShardPacker:
         for chunk in positions.split(_IMAGES_AT_ONCE):
             self.fetcher.read_ahead(chunk)
             contents = self.fetcher.read(chunk)
-            for position, path, content in zip(chunk.tolist(), index.locations(chunk), contents, strict=True):
-                try:
-                    image = _encode(open_picture(content), self.settings)
-                except BadFile as fault:
-                    left_out.append({"path": path, "reason": str(fault)})
+            are_small = all(isinstance(x, bytes) and len(x) < _SMALL_FILE_BYTES for x in contents)
+            images = (map if are_small else self.encoders.map)(self._encode_or_fault, contents)
+            for position, path, image in zip(chunk.tolist(), index.locations(chunk), images, strict=True):
+                if isinstance(image, BadFile):
+                    left_out.append({"path": path, "reason": str(image)})
                 else:
                     spans[position] = _write_sample(stream, index, position, image)
             self.advance(len(chunk))
         stream.write(bytes(2 * tarfile.BLOCKSIZE))  # Two empty blocks end an archive.
         return spans, left_out
+
+    def _encode_or_fault(self, content: Any) -> _Encoded | BadFile:
+        try:
+            return _encode(open_picture(content), self.settings)
+        except BadFile as fault:
+            return fault
 
     def _contents(self, container: Container, spans: dict[int, tuple[int, int]]) -> ShardContents:
         """What `read_shard` would find, without reading the shard back from its store."""
