@@ -59,7 +59,7 @@ def main():
     parser.add_argument("data", help="labelled images")
     parser.add_argument("--out", type=Path, default="runs/accuracy")
     parser.add_argument("--methods", nargs="+")
-    parser.add_argument("--time", default="15s")
+    parser.add_argument("--time", default="45s")
     options = parser.parse_args()
     names = [method["name"] for method in methods() if method["family"] != "metric learning"]
     names.remove("adapt")  # It starts from pretrained weights, and has a benchmark of its own.

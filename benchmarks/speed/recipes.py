@@ -13,7 +13,11 @@ RUNS = {
     "`dino`, small ViT, EuroSAT": ("eurosat", {"method": "dino", "backbone": ours.VIT | {"patch_size": 16}}),
     "`mae`, small ViT, EuroSAT": ("eurosat", {"method": "mae", "backbone": ours.VIT | {"patch_size": 8}}),
     "`byol`, narrow ResNet-10, histology": ("histology", {"method": "byol", "backbone": RESNET}),
-    "`mae`, small ViT, histology": ("histology", {"method": "mae", "backbone": ours.VIT | {"patch_size": 16}}),
+    # At the paper's batch, the time would hold no more than a step or two.
+    "`mae`, small ViT, histology, batch 32": (
+        "histology",
+        {"method": "mae", "backbone": ours.VIT | {"patch_size": 16}, "batch_size": 32},
+    ),
 }
 
 

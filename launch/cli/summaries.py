@@ -55,7 +55,7 @@ def of_predict(result: PredictResult) -> str:
     if result["bad_files"]:
         line += f"; {result['bad_files']:,} bad files left out"
     if maps := result.get("maps"):
-        line += f"\nThe map is {maps[0]}" if len(maps) == 1 else f"\n{len(maps):,} maps are beside {maps[0]}"
+        line += f"\nThe map is {maps[0]}" if len(maps) == 1 else f"\n{len(maps):,} maps were drawn, such as {maps[0]}"
     return line
 
 
