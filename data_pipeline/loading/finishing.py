@@ -20,7 +20,7 @@ from untaught.data_pipeline.loading.in_memory import InMemoryImages
 from untaught.data_pipeline.loading.job import Job
 from untaught.data_pipeline.views.operations import apply_operations
 from untaught.data_pipeline.views.parameters import ViewParameters
-from untaught.data_pipeline.views.view import SMALL_IMAGE_SIZE
+from untaught.data_pipeline.views.view import SMALL_IMAGE_SIZE, View
 
 _VALUES_IN_CACHE = 2**21  # that a CPU takes through all of a view's operations at a time
 
@@ -85,7 +85,7 @@ class Finisher:
     def _finish_views(self, crops: list[Tensor], draws: list[ViewParameters]) -> list[Tensor]:
         """Small views that are alike are finished as one, since calling an operator costs more than their pixels."""
         views: list[Tensor] = []
-        for numbers in _draws_to_join(draws):
+        for numbers in draws_to_join([drawn.view for drawn in draws]):
             if len(numbers) == 1:
                 views.append(self._finish_view(crops[numbers[0]], draws[numbers[0]]))
                 continue
@@ -133,11 +133,11 @@ class Finisher:
         return images
 
 
-def _draws_to_join(draws: list[ViewParameters]) -> list[list[int]]:
+def draws_to_join(draws: Sequence[View]) -> list[list[int]]:
     """The numbers of all draws, in groups of neighbours whose views are small and differ in their names alone."""
 
     def kind(number: int) -> object:
-        view = draws[number].view
+        view = draws[number]
         # A user's own operation may treat its batch as a whole.
         stays_alone = view.pixels > SMALL_IMAGE_SIZE or view.then
         return number if stays_alone else vars(view) | {"name": ""}
