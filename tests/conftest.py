@@ -34,6 +34,11 @@ LONG = re.compile(
     "|test_the_demo_measures_a_users_own_folder"
     "|test_the_estimate_of_model_and_optimizer_state"
     "|test_compiled_blocks_train_alike.*cpu-dino"
+    "|test_what_a_cluster_lacks_is_said"
+    "|test_blends_on_sharded_weights"
+    "|test_a_sweep_in_a_time_budget"
+    "|test_evaluate_under_torchrun"
+    "|test_the_profile_is_printed_for_several_workers"
 )
 
 
