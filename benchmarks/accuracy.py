@@ -34,17 +34,17 @@ def hold_out(data, out):
     is_held_out = table.index % 10 == 0
     out.mkdir(parents=True, exist_ok=True)
     for name, part in (("train", table[~is_held_out]), ("test", table[is_held_out])):
-        if not (out / f"{name}.csv").exists():
-            part.to_csv(out / f"{name}.csv", index=False)
+        part.to_csv(out / f"{name}.csv", index=False)
 
 
 def row(name, out, time):
     run = out / name
+    budget = {"max_steps": 0, "method": "simclr"} if "untrained" in name else {"time": time, "method": name}
+    settings = {"backbone": VIT if name in ON_VIT else "convnet_tiny", "tracking": "none", **budget}
+    teacher = "resnet18.a1_in1k" if name == "distill" else None
+    # For a finished run, this only refuses other data or another time, for which the saved scores would be stale.
+    pretrain(out / "train.csv", out=run, teacher=teacher, set=settings, quiet=True)
     if not (file := run / "accuracy.json").exists():
-        budget = {"max_steps": 0, "method": "simclr"} if "untrained" in name else {"time": time, "method": name}
-        settings = {"backbone": VIT if name in ON_VIT else "convnet_tiny", "tracking": "none", **budget}
-        teacher = "resnet18.a1_in1k" if name == "distill" else None
-        pretrain(out / "train.csv", out=run, teacher=teacher, set=settings, quiet=True)
         scoring = Evaluation(protocol="knn", encoder=str(run), train=f"{out}/train.csv", test=f"{out}/test.csv")
         results = classify(scoring, Runner(scoring, LocalLauncher(), new_console(quiet=True)), ["knn", "linear"])
         file.write_text(json.dumps([result["top1"] for result in results]))

@@ -175,8 +175,7 @@ class _ShardPacker:
         for chunk in positions.split(_IMAGES_AT_ONCE):
             self.fetcher.read_ahead(chunk)
             contents = self.fetcher.read(chunk)
-            are_small = all(isinstance(x, bytes) and len(x) < _SMALL_FILE_BYTES for x in contents)
-            images = (map if are_small else self.encoders.map)(self._encode_or_fault, contents)
+            images = self._encode_all(contents)
             for position, path, image in zip(chunk.tolist(), index.locations(chunk), images, strict=True):
                 if isinstance(image, BadFile):
                     left_out.append({"path": path, "reason": str(image)})
@@ -185,6 +184,12 @@ class _ShardPacker:
             self.advance(len(chunk))
         stream.write(bytes(2 * tarfile.BLOCKSIZE))  # Two empty blocks end an archive.
         return spans, left_out
+
+    def _encode_all(self, contents: list[Any]) -> list[_Encoded | BadFile]:
+        are_small = all(isinstance(content, bytes) and len(content) < _SMALL_FILE_BYTES for content in contents)
+        if are_small:
+            return [self._encode_or_fault(content) for content in contents]
+        return list(self.encoders.map(self._encode_or_fault, contents))
 
     def _encode_or_fault(self, content: Any) -> _Encoded | BadFile:
         try:

@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import tarfile
 
 import numpy as np
 import pytest
@@ -75,3 +76,18 @@ def test_packing_again_never_loses_an_image_whose_original_has_gone(tmp_path):
     assert inspect(tmp_path / "packed", quiet=True)["images"] == 10
     with pytest.raises(UserError, match="no splits"):
         open_index(f"{tmp_path}/packed@test")
+
+
+def test_threads_that_share_a_shard_keep_each_image_with_its_name(tmp_path):
+    (tmp_path / "images").mkdir()
+    noise = np.random.default_rng(0).integers(0, 256, (40, 80, 80, 3), np.uint8)  # too large to be encoded inline
+    for number, pixels in enumerate(noise):
+        Image.fromarray(pixels).save(tmp_path / f"images/{number:02}.png")
+    broken = tmp_path / "images/07.png"
+    broken.write_bytes(broken.read_bytes()[:10_000])
+
+    result = pack(tmp_path / "images", out=tmp_path / "shards", workers=4, quiet=True)
+    assert [bad["path"] for bad in result["bad_files"]] == [str(broken)]
+    with tarfile.open(tmp_path / "shards/shard-000000.tar") as shard:
+        packed = {member.name: shard.extractfile(member).read() for member in shard if member.name.endswith(".png")}
+    assert packed == {f"{n:09}.png": (tmp_path / f"images/{n:02}.png").read_bytes() for n in range(40) if n != 7}
